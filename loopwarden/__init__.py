@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from loopwarden.tools import ToolError as ToolError
     from loopwarden.tools import tool as tool
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _EXPORTS = {
     "agent": ("Agent", "Turn"),
