@@ -82,6 +82,7 @@ class ModelError(LoopwardenError):
     """One attempt failed. `billed` is false only when the request was refused before any work.
 
     A fatal fault is `curable` when a person can put it right, as with a revoked key or a retired model.
+    A transient one is `throttled` when it is a rate limit or an overload, which fewer calls at once may ease.
     """
 
     def __init__(
@@ -93,6 +94,7 @@ class ModelError(LoopwardenError):
         retry_after: float | None = None,
         curable: bool = False,
         reset: Reset | None = None,
+        throttled: bool = False,
     ) -> None:
         super().__init__(message)
         self.fault = fault
@@ -100,6 +102,7 @@ class ModelError(LoopwardenError):
         self.retry_after = retry_after
         self.curable = curable
         self.reset = reset
+        self.throttled = throttled
 
 
 class CallFailed(ModelError):

@@ -136,6 +136,7 @@ class Exchange:
         why = f"{what}: {faults.explain(said)}"
         error = self._error(why, fault, billed=billed, cure=cure if fault is Fault.FATAL else None)
         error.reset = reset_of(self._status, said, self._headers)
+        error.throttled = fault is Fault.TRANSIENT and faults.throttled(self._status, said)
         return error
 
     def _broken(self, why: str) -> ModelError:

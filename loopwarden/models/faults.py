@@ -36,8 +36,13 @@ _BAD_KEY = re.compile(
     "invalid.api.key|api.key.(not valid|invalid|expired)|incorrect api key|authentication_error"
     "|organization has been disabled"
 )
-# The status that an error inside a 200 would have had, where it gives no number.
-_IMPLIED = re.compile("invalid_request|invalid_prompt|invalid_api_key|authentication|permission|not_found")
+_OVERLOADED = re.compile("overloaded|slow[_ ]down|at capacity")
+# The status that an error inside a 200 would have had, where it gives no number. The first match counts.
+_IMPLIED = {
+    429: re.compile("rate[_ ]limit|too[_ ]many[_ ]requests"),
+    529: _OVERLOADED,
+    400: re.compile("invalid_request|invalid_prompt|invalid_api_key|authentication|permission|not_found"),
+}
 
 
 def classify(status: int, error: Any, headers: Mapping[str, str]) -> Fault:
@@ -54,6 +59,12 @@ def classify(status: int, error: Any, headers: Mapping[str, str]) -> Fault:
     passing = status in (408, 409, 425, 429) or (status >= 500 and status != 501)
     retry = {"true": True, "false": False}.get(headers.get("x-should-retry", ""), passing)
     return Fault.TRANSIENT if retry else Fault.FATAL
+
+
+def throttled(status: int, error: Any) -> bool:
+    """Whether a passing error is a rate limit or an overload. OpenAI and Google give an overload a 503."""
+    status = _meant(status, error)
+    return status in (429, 529) or (status == 503 and bool(_OVERLOADED.search(_text(error))))
 
 
 def bad_generation(error: Any) -> bool:
@@ -123,9 +134,9 @@ def _meant(status: int, error: Any) -> int:
     if not 200 <= status < 300:
         return status
     code = str(dig(_inner(error), "code"))
-    return (
-        int(code) if re.fullmatch("[45][0-9][0-9]", code) else 400 if _IMPLIED.search(_text(error)) else 500
-    )
+    if re.fullmatch("[45][0-9][0-9]", code):
+        return int(code)
+    return next((implied for implied, words in _IMPLIED.items() if words.search(_text(error))), 500)
 
 
 def _inner(error: Any) -> Any:

@@ -67,6 +67,24 @@ def test_an_error_inside_a_good_response_is_no_reply(format, body):
     assert str(found).endswith("Try later")
 
 
+@pytest.mark.parametrize(
+    ("status", "body", "throttled"),
+    [
+        (429, None, True),
+        (529, None, True),
+        (503, [error("The model is overloaded. Please try again later.")], True),
+        (200, [{"type": "error"} | error("Overloaded", type="overloaded_error")], True),
+        (200, [{"type": "error"} | error("Rate limit reached", code="rate_limit_exceeded")], True),
+        (200, [error(code=429)], True),
+        (429, error(code="insufficient_quota"), False),
+        (503, "<html>Down for maintenance</html>", False),
+        (500, error(), False),
+    ],
+)
+def test_a_rate_limit_or_an_overload_is_told_from_other_errors(status, body, throttled):
+    assert fault_of(Answer(status=status, body=body)).throttled is throttled
+
+
 @every_format
 def test_a_conversation_past_the_window_is_an_overflow(format):
     with Provider(["never"], window=500) as server:
