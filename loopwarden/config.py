@@ -154,8 +154,8 @@ def _from_file(file: Path | None) -> _Layer:
             seen.add(name)
             if name == "workspace":
                 value = _beside(file, OPTIONS[name].parse(value, name))
-            elif name == "tools":
-                value = [_beside(file, each) for each in OPTIONS[name].parse(value, name)]
+            elif name in ("tools", "read"):
+                value = [_beside(file, each) for each in _TEXTS(value, name)]
             elif name == "mcp":
                 value = [anchored(each, file.parent) for each in OPTIONS[name].parse(value, name)]
         if name in OPTIONS:

@@ -46,6 +46,19 @@ def _variables(value: Any, what: str) -> tuple[str, ...]:
     return tuple(names)
 
 
+def _paths(value: Any, what: str) -> tuple[str, ...]:
+    """They are made absolute, since a run can be resumed from any folder."""
+    return tuple(os.path.abspath(os.path.expanduser(path)) for path in _texts(value, what))
+
+
+def _ports(value: Any, what: str) -> tuple[int, ...]:
+    ports = [str(port).strip() for port in (value if isinstance(value, list | tuple) else [value])]
+    for port in ports:
+        if not (re.fullmatch(r"[0-9]{4,5}", port) and 1024 <= int(port) <= 65535):
+            raise UsageError(f"{what} takes a port from 1024 to 65535, not {port!r:.60}")
+    return tuple(map(int, ports))
+
+
 def _choice(*choices: str) -> Parser:
     def parse(value: Any, what: str) -> str:
         if (choice := str(value).strip().lower()) not in choices:
@@ -261,6 +274,11 @@ class Settings:
     own_login: bool = _of_outside(
         False, _switch, "",
         "Let the coding agent use its own login, such as a subscription, with no money cap.")
+
+    allow_port: tuple[int, ...] = _of_workspace(
+        (), _ports, "N", "Let sandboxed commands reach the service on this port of localhost.")
+    read: tuple[str, ...] = _of_workspace(
+        (), _paths, "PATH", "Let sandboxed commands read this file or folder.")
     # fmt: on
 
     def __post_init__(self) -> None:

@@ -39,6 +39,8 @@ _EXAMPLES = {
     "notify": ["${NOTIFY_URL}"],
     "notify_command": "cat >> notifications.jsonl",
     "agent": "claude",
+    "allow_port": [5432],
+    "read": ["~/datasets"],
     "N": 200,
     "URL": "http://localhost:8080/v1",
     "IN,OUT": "3,15",

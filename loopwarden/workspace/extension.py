@@ -64,6 +64,8 @@ class Workspace:
         min_gain: Amount | None = None,
         keep_context: bool = False,
         keep: str | Iterable[str] = (),
+        read: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] = (),
+        allow_port: int | Iterable[int] = (),
     ) -> None:
         self.folder = Path(folder).expanduser().resolve()
         self._options = options = Settings().updated(
@@ -86,6 +88,8 @@ class Workspace:
                 "min_gain": min_gain,
                 "keep_context": keep_context,
                 "keep": self._globs(keep, "keep"),
+                "read": read if isinstance(read, str | os.PathLike) else list(read),
+                "allow_port": allow_port if isinstance(allow_port, int | str) else list(allow_port),
             }
         )
         if options.score and options.maximize == options.minimize:

@@ -1,0 +1,23 @@
+"""Running a command, in the sandbox or out of it, and ending all that it started."""
+
+from loopwarden.processes.bubblewrap import no_sandbox, obstacle
+from loopwarden.processes.commands import CANNOT_START, SANDBOX_RULES, Commands, Launch, Ran, vet
+from loopwarden.processes.paths import program, remove_tree
+from loopwarden.processes.running import reaped
+from loopwarden.processes.sandbox import Access, View
+
+__all__ = [
+    "CANNOT_START",
+    "SANDBOX_RULES",
+    "Access",
+    "Commands",
+    "Launch",
+    "Ran",
+    "View",
+    "no_sandbox",
+    "obstacle",
+    "program",
+    "reaped",
+    "remove_tree",
+    "vet",
+]

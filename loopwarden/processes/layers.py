@@ -1,0 +1,213 @@
+"""Layers: folders of the user's that commands can write to, while the user's own stay as they are.
+
+A layer has an upper folder, which belongs to the run and takes all writes. Where it can, the sandbox lays
+that over the user's folder, and nothing is copied. Elsewhere the user's folder is copied into the upper one.
+If it is too large for that, it is read-only.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+import shutil
+import stat
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from pathlib import Path
+from typing import NamedTuple
+
+from loopwarden.log import log
+from loopwarden.processes import bubblewrap
+from loopwarden.processes.bubblewrap import Mount
+from loopwarden.processes.paths import entries_under, real, remove_tree
+
+_FICLONE = 0x40049409
+
+
+class Size(NamedTuple):
+    entries: int
+    bytes: int
+
+
+NOTHING = Size(0, 0)
+SMALL = Size(200, 2**20)
+"""It is always copied, since a mount costs time in every command and cannot be removed or renamed."""
+MOST_OF_A_CACHE = Size(20_000, 256 * 2**20)
+MOST_OF_A_PROJECT = Size(100_000, 2**30)
+
+
+class Way(Enum):
+    OVERLAY = auto()
+    COPY = auto()
+    READ_ONLY = auto()
+    EMPTY = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    folder: Path
+    """The user's folder, which is also where commands see it."""
+    upper: Path
+    most: Size
+    """The largest that is copied, where there is no overlay."""
+    otherwise: Way = Way.READ_ONLY
+
+
+class Layers:
+    def __init__(self, project: Path, state: Path, layers: Sequence[Layer], hidden: Collection[Path]) -> None:
+        """Choose the way of each layer, and make the copies. Nothing `hidden` is copied."""
+        self._project, self._state, self._hidden = project, state, frozenset(map(str, hidden))
+        self.ways: dict[Layer, Way] = {}
+        layers = [layer for layer in layers if _make_upper(layer)]
+        large = []
+        for layer in layers:
+            # What the run has removed from a copy would come back in an overlay.
+            if self._list_of_copied(layer).exists() or self._is_small(layer):
+                self._copy(layer)
+            else:
+                large.append(layer)
+        all_work = self._can_overlay(large)
+        for layer in large:
+            if all_work or self._can_overlay([layer]):
+                self.ways[layer] = Way.OVERLAY
+            elif self._fits(layer, layer.most):
+                self._copy(layer)
+            else:
+                self.ways[layer] = layer.otherwise
+                if layer.most == MOST_OF_A_PROJECT:
+                    note = "it is too large to copy, and an overlay needs bubblewrap 0.11 and Linux 5.11"
+                    log(logging.WARNING, "folder_is_read_only", path=str(layer.folder), note=note)
+
+    def mounts(self, hidden: Collection[Path]) -> dict[Path, Mount]:
+        """A layer is left out if the user's folder has gone, or a command has put a link on the way to it."""
+        mounts = {}
+        for layer, way in self.ways.items():
+            if not (layer.folder.is_dir() and _make_upper(layer)):
+                continue
+            if way is Way.OVERLAY:
+                mounts[layer.folder] = self._overlay(layer, hidden)
+            elif way is Way.READ_ONLY:
+                mounts[layer.folder] = Mount("ro-bind", layer.folder)
+                for entry in entries_under(layer.upper):  # such as the files in it that git tracks
+                    place = layer.folder / Path(entry).relative_to(layer.upper)
+                    if entry.is_file(follow_symlinks=False) and place.is_file() and real(place) == place:
+                        mounts[place] = Mount("bind", Path(entry))
+            else:
+                mounts[layer.folder] = Mount("bind", layer.upper)
+        return mounts
+
+    def _own(self, layer: Layer) -> Path:
+        return self._state / hashlib.sha256(os.fsencode(layer.folder)).hexdigest()[:16]
+
+    def _list_of_copied(self, layer: Layer) -> Path:
+        return self._own(layer).with_suffix(".json")
+
+    def _can_overlay(self, layers: Sequence[Layer]) -> bool:
+        """It depends on bubblewrap, the kernel and both file systems, so it is tried."""
+        mounts = {layer.folder: self._overlay(layer, ()) for layer in layers}
+        return not mounts or bubblewrap.failure(self._project, mounts) is None
+
+    def _overlay(self, layer: Layer, hidden: Collection[Path]) -> Mount:
+        """Empty files, in a folder between the user's and the upper one, cover what is hidden."""
+        work, covers = self._own(layer) / "work", self._own(layer) / "covers"
+        work.mkdir(parents=True, exist_ok=True)
+        remove_tree(covers)
+        for path in sorted(path for path in hidden if layer.folder in path.parents):
+            cover = covers / path.relative_to(layer.folder)
+            if os.path.lexists(path) and not any(map(Path.is_file, cover.parents)):
+                cover.parent.mkdir(parents=True, exist_ok=True)
+                cover.touch()
+        lower = (layer.folder, covers) if covers.exists() else (layer.folder,)
+        return Mount("overlay", layer.upper, lower, work)
+
+    def _is_small(self, layer: Layer) -> bool:
+        """An overlay stays one, as its upper folder has marks that only an overlay reads."""
+        return not (self._own(layer) / "work/work").exists() and self._fits(layer, SMALL)
+
+    def _fits(self, layer: Layer, most: Size) -> bool:
+        size = 0
+        for count, entry in enumerate(entries_under(layer.folder, self._hidden), 1):
+            with contextlib.suppress(OSError):
+                size += (
+                    0 if entry.is_dir(follow_symlinks=False) else entry.stat(follow_symlinks=False).st_size
+                )
+            if count > most.entries or size > most.bytes:
+                return False
+        return True
+
+    def _copy(self, layer: Layer) -> None:
+        """Bring the copy up to date with the user's folder, apart from what the run has changed."""
+        self.ways[layer] = Way.COPY
+        file = self._list_of_copied(layer)
+        before: dict[str, list[int]] = json.loads(file.read_bytes()) if file.exists() else {}
+        if before and not self._fits(layer, max(layer.most, SMALL)):
+            return
+        self._state.mkdir(parents=True, exist_ok=True)
+        partial, copied, folders = self._state / "partial", {}, {""}
+        for entry in entries_under(layer.folder, self._hidden):
+            name = entry.path[len(str(layer.folder)) + 1 :]
+            theirs, ours = _signature(entry.path), _signature(target := f"{layer.upper}/{name}")
+            if os.path.dirname(name) not in folders or theirs is None:
+                continue
+            if ours == before.get(name) and ours != theirs and _FOLDER not in (ours, ours and theirs):
+                with contextlib.suppress(FileNotFoundError, PermissionError):  # it has gone, or is not ours
+                    _copy_entry(entry, target, partial)
+                    ours = theirs
+            if ours == theirs == _FOLDER:
+                folders.add(name)
+            if ours == theirs or name in before:
+                copied[name] = theirs if ours == theirs else before[name]
+        for name in before.keys() - copied.keys():  # the user has removed it
+            if os.path.dirname(name) in folders and _signature(f"{layer.upper}/{name}") == before[name]:
+                with contextlib.suppress(OSError):
+                    (layer.upper / name).unlink()
+        partial.unlink(missing_ok=True)
+        partial.write_text(json.dumps(copied))
+        partial.replace(file)
+
+
+_FOLDER = [-1, -1]
+
+
+def _signature(path: str) -> list[int] | None:
+    """A copy has the size and the time of its original. Sockets and devices are not copied."""
+    with contextlib.suppress(OSError):
+        facts = os.lstat(path)
+        if stat.S_ISDIR(facts.st_mode):
+            return _FOLDER
+        if stat.S_ISREG(facts.st_mode) or stat.S_ISLNK(facts.st_mode):
+            return [facts.st_size, facts.st_mtime_ns]
+    return None
+
+
+def _copy_entry(entry: os.DirEntry[str], target: str, partial: Path) -> None:
+    """A file appears whole or not at all. Where the file system allows, it shares its original's blocks."""
+    import fcntl
+
+    if entry.is_dir(follow_symlinks=False):
+        os.mkdir(target)
+        return
+    partial.unlink(missing_ok=True)
+    if entry.is_symlink():
+        partial.symlink_to(os.readlink(entry))
+    else:
+        with open(entry, "rb") as source, partial.open("wb") as copy:
+            try:
+                fcntl.ioctl(copy, _FICLONE, source.fileno())
+            except OSError:
+                shutil.copyfileobj(source, copy)
+    shutil.copystat(entry, partial, follow_symlinks=False)
+    shutil.move(partial, target)
+
+
+def _make_upper(layer: Layer) -> bool:
+    if real(layer.upper) != layer.upper:
+        return False
+    with contextlib.suppress(FileExistsError, NotADirectoryError, PermissionError):
+        layer.upper.mkdir(parents=True, exist_ok=True)
+        return True
+    return False

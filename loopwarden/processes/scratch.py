@@ -1,0 +1,50 @@
+"""Keeping a command from filling the disk, on which the journal must still be written."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+from pathlib import Path
+
+from loopwarden.processes.paths import opened_entries_under, remove_tree
+
+MOST_SCRATCH = 10 * 2**30
+_RESERVE = 2**30
+"""What a command must leave free. On a disk with less than twice that, it must leave half."""
+
+
+class Space:
+    """Watches one command. Asking the disk is cheap, so /tmp is walked only when it could be too large."""
+
+    def __init__(self, tmp: Path) -> None:
+        self._tmp = tmp
+        free = self._free()
+        self._floor = min(_RESERVE, free // 2)
+        self._look_again_at = free - (MOST_SCRATCH - self._used())
+        self._cause = ""
+
+    def is_exceeded(self) -> bool:
+        if not self._cause and (free := self._free()) < self._floor:
+            self._cause = f"the disk that holds {self._tmp.parent} is nearly full"
+        elif not self._cause and free < self._look_again_at:
+            room = MOST_SCRATCH - self._used()
+            self._look_again_at = free - room
+            self._cause = f"/tmp may hold at most {MOST_SCRATCH >> 30} GiB" if room < 0 else ""
+        return bool(self._cause)
+
+    def recover(self) -> str:
+        """When the command has ended, empty /tmp if it took too much. Returns what to tell its author."""
+        if not self.is_exceeded():
+            return ""
+        remove_tree(self._tmp)
+        return f"It took too much space: {self._cause}. All in /tmp was removed."
+
+    def _free(self) -> int:
+        return shutil.disk_usage(self._tmp).free
+
+    def _used(self) -> int:
+        used = 0
+        for entry in opened_entries_under(self._tmp):
+            with contextlib.suppress(OSError):
+                used += entry.stat(follow_symlinks=False).st_blocks * 512
+        return used
