@@ -7,10 +7,8 @@ import contextlib
 import logging
 import os
 import shutil
-import sys
 import tempfile
 from collections.abc import AsyncIterator
-from pathlib import Path
 from typing import IO, Any
 
 import httpx2
@@ -23,11 +21,11 @@ from loopwarden.amounts import show_seconds
 from loopwarden.errors import UsageError
 from loopwarden.integrations.mcp_address import Address
 from loopwarden.masking import MASK, blanked
+from loopwarden.processes import reaped
 from loopwarden.text import brief
 from loopwarden.tools import ToolError
 
 MOST_PAGES = 1000
-_KEEPER = str(Path(__file__).with_name("mcp_reaper.py"))
 _SHORTEST_SECRET = 8  # blanking a shorter one would spoil ordinary words
 
 # Without a handler, Python prints a traceback for each stray line that a server writes.
@@ -126,7 +124,7 @@ class Connection:
             program = os.path.join(folder, words[0]) if "/" in words[0] else words[0]
             if not shutil.which(program, path=self._values.get("PATH")):
                 raise UsageError(f"there is no program {words[0]}")
-            words = [sys.executable, "-I", "-S", _KEEPER, str(os.getpid()), *words]
+            words = reaped(words, grace=1)  # closing its input would not end a server that is busy in a call
         # The SDK adds a few harmless variables, such as PATH and HOME, and none of our keys.
         server = StdioServerParameters(command=words[0], args=words[1:], env=self._values, cwd=folder)
         return stdio_client(server, complaints)  # type: ignore[arg-type]
