@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import io
 import json
 import os
 import re
@@ -97,10 +96,8 @@ def load_dotenv(path: Path | None = None) -> None:
 def _load_dotenv(file: Path) -> None:
     if not file.is_file() and not file.is_fifo():  # a virtual environment can have this name
         return
-    import dotenv.parser
-
-    text = read_text(file)
-    for line in dotenv.parser.parse_stream(io.StringIO(text)):
+    lines = envfiles.parse(read_text(file))
+    for line in lines:
         # Other programs' lines are theirs to judge, but a lost line of ours could be the budget.
         unread = line.value is None and (line.key or line.error) and PREFIX in line.original.string.upper()
         if unread or re.search(rf"\W{PREFIX}", line.key or "", re.IGNORECASE):  # as in $env:NAME
@@ -108,7 +105,7 @@ def _load_dotenv(file: Path) -> None:
             number = line.original.line + blank.count("\n")
             raise UsageError(f"{file}, line {number}: write NAME=value, and close any quotes")
     try:
-        envfiles.load(text)
+        envfiles.load(lines)
     except (ValueError, OSError) as error:
         raise UsageError(f"{file}: {error}") from None
 

@@ -7,34 +7,47 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from loopwarden.errors import UsageError
 from loopwarden.textfiles import read_text
+
+if TYPE_CHECKING:
+    from dotenv.parser import Binding
 
 _AT_IMPORT = dict(os.environ)
 _loaded: dict[str, str] = {}
 
 
-def load(text: str) -> None:
-    """Add the variables of a `.env` file's text to the environment. Nothing set is replaced."""
-    import dotenv
+def parse(text: str) -> list[Binding]:
+    """The lines of a `.env` file, with those that cannot be read."""
+    from dotenv.parser import parse_stream
 
-    before = set(os.environ)
-    try:
-        dotenv.load_dotenv(stream=_stream(text))
-    finally:
-        _loaded.update({name: os.environ[name] for name in os.environ.keys() - before})
+    return list(parse_stream(_stream(text)))
+
+
+def load(lines: Iterable[Binding]) -> None:
+    """Add the variables of a `.env` file to the environment. Nothing set is replaced."""
+    for name, value in _values(lines).items():
+        if name not in os.environ:
+            os.environ[name] = _loaded[name] = value
 
 
 def read(folder: Path, *, interpolate: bool = True) -> dict[str, str]:
     """The variables of this folder's `.env`, if it has one that can be read."""
-    import dotenv
-
     with suppress(UsageError):
         if os.path.isfile(folder / ".env"):  # reading a named pipe could block
-            values = dotenv.dotenv_values(stream=_stream(read_text(folder / ".env")), interpolate=interpolate)
-            return {name: value for name, value in values.items() if value is not None and "\0" not in value}
+            values = _values(parse(read_text(folder / ".env")), interpolate=interpolate)
+            return {name: value for name, value in values.items() if "\0" not in value}
     return {}
+
+
+def _values(lines: Iterable[Binding], *, interpolate: bool = True) -> dict[str, str]:
+    from dotenv.main import resolve_variables
+
+    given = [(line.key, line.value) for line in lines if line.key is not None]
+    values = resolve_variables(given, override=False) if interpolate else dict(given)
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def environment_without(folders: Iterable[Path]) -> dict[str, str]:
