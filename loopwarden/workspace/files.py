@@ -92,9 +92,7 @@ class Files:
                 continue
             lines = _shown(document)
             matches = list(islice(wanted.matches(lines), room + 1))
-            doubt = "" if document.encoding.startswith("utf") else f" [read as {document.encoding}]"
-            for line in excerpt(name, lines, dict(matches[:room]), context):
-                found.append(line if line[len(name) :].isascii() else line + doubt)
+            found += excerpt(name, lines, dict(matches[:room]), context)
             if (room := room - len(matches)) < 0:
                 found.append("[there are more; narrow the query or the path]")
                 break
@@ -110,7 +108,7 @@ class Files:
             old = Document.read(file, path) if file.exists() else Document()
             refuse_placeholder(old.text, content)
             _replace(file, old.replaced(0, len(old.text), content))
-        return f"Wrote {path}{_unless_utf(old)}."
+        return f"Wrote {path}."
 
     def edit_file(self, path: str, old: str, new: str) -> str:
         """Replace the one place in a text file that reads exactly `old` with `new`."""
@@ -131,7 +129,7 @@ class Files:
                 raise ToolError(f"{path} has that text more than once, {where}; include more", "ambiguous")
             refuse_placeholder(old, new)
             _replace(file, document.replaced(match.start(), match.end(), new))
-        return f"Edited {path}{_unless_utf(document)}."
+        return f"Edited {path}."
 
     def _resolve(self, path: str) -> Path:
         layout = self._layout
@@ -192,10 +190,6 @@ def _nearest_match(document: Document, old: str) -> str:
         return "; read it and copy exactly"
     shown = "\n".join(_numbered(at + 1, lines[at], 300) for at in found[:_NEAREST_LINES])
     return f". Copy exactly, without the line numbers. The nearest match is:\n{shown}"
-
-
-def _unless_utf(document: Document) -> str:
-    return "" if document.encoding.startswith("utf") else f", in the encoding {document.encoding}"
 
 
 @contextlib.contextmanager

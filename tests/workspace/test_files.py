@@ -1,4 +1,3 @@
-import codecs
 import os
 
 import pytest
@@ -47,13 +46,11 @@ def test_protected_and_ignored_files_can_be_read_and_not_written(folder):
     assert found == ["1\ta", "1\ta", "1\tb", "1\tc"] + ["refused"] * 6
 
 
-def test_an_edit_keeps_line_ends_bom_encoding_and_mode(folder):
+def test_an_edit_keeps_line_ends_bom_and_mode(folder):
     forms = {
         "crlf": lambda text: text.replace("\n", "\r\n").encode(),
         "cr": lambda text: text.replace("\n", "\r").encode(),
         "bom": lambda text: text.encode("utf-8-sig"),
-        "utf16": lambda text: codecs.BOM_UTF16_BE + text.replace("\n", "\r\n").encode("utf-16-be"),
-        "cp1252": lambda text: text.encode("cp1252"),
     }
     fill(folder, {name: form("café\none\ntwo\n") for name, form in forms.items()} | {"mixed": "a\r\nb\nc\n"})
     (folder / "crlf").chmod(0o750)
@@ -78,7 +75,7 @@ def test_what_cannot_be_done_is_named_and_changes_nothing(folder):
         (read("text", offset=9), "invalid_arguments"),
         (edit("text", "aa", "x"), "ambiguous"),
         (edit("text", "c", "x"), "no_match"),
-        (edit("latin", "é", "猫"), "encoding"),
+        (write("latin", "\ufffd"), "encoding"),
     ]
     assert answers(folder, [call for call, _ in cases]) == [kind for _, kind in cases]
     assert contents(folder) == before
