@@ -7,11 +7,12 @@ from collections.abc import Callable
 from datetime import timedelta
 from decimal import ROUND_HALF_EVEN, Context, Decimal, InvalidOperation, getcontext, setcontext
 from functools import wraps
-from typing import ParamSpec, TypeVar
+from typing import Any, Literal, ParamSpec, TypeVar
 
 from loopwarden.errors import UsageError
 
 Amount = Decimal | int | float | str
+Unlimited = Literal["unlimited"]
 ZERO = Decimal(0)
 MONEY = Context(prec=28, rounding=ROUND_HALF_EVEN)
 """Our arithmetic has its own context, since any code in the process can change the ambient one."""
@@ -120,6 +121,28 @@ def seconds(value: Amount | timedelta, what: str = "a duration") -> float:
     if not parts or any(unit not in _SECONDS for _, unit in parts):
         raise UsageError(f"{what} must be a duration, such as 90s, 10m or 1h30m, not {_shown(value)}")
     return float(sum(exact(number, what) * _SECONDS[unit] for number, unit in parts))
+
+
+def is_unlimited(value: object) -> bool:
+    return isinstance(value, str) and value.strip().lower() == "unlimited"
+
+
+def limit(parse: Callable[[Any, str], T]) -> Callable[[Any, str], T | Unlimited | None]:
+    """The reader of a limit. A zero that was computed by mistake must not lift it, so that takes a word."""
+
+    def read(value: Any, what: str) -> T | Unlimited | None:
+        if value is None or is_unlimited(value):
+            return None if value is None else "unlimited"
+        if re.match(r"\W*-", str(value).strip()) or not (number := parse(value, what)):
+            raise UsageError(f"{what} must be more than zero, not {value}; for no limit, say unlimited")
+        return number
+
+    return read
+
+
+def finite(value: T | Unlimited | None) -> T | None:
+    """A limit that has been read, or None if there is none."""
+    return None if is_unlimited(value) else value  # type: ignore[return-value]
 
 
 @exactly

@@ -10,11 +10,10 @@ from dataclasses import dataclass, field, fields
 from decimal import Decimal
 from typing import Any, Literal, NamedTuple
 
-from loopwarden.amounts import count, dollars, exact, seconds
+from loopwarden.amounts import Unlimited, count, dollars, exact, limit, seconds
 from loopwarden.errors import UsageError
 from loopwarden.masking import masked, scheme_only
 
-Unlimited = Literal["unlimited"]
 Parser = Callable[[Any, str], Any]
 
 
@@ -77,20 +76,6 @@ def _at_least(least: float, parse: Parser) -> Parser:
     def checked(value: Any, what: str) -> Any:
         if (number := parse(value, what)) < least:
             raise UsageError(f"{what} must be at least {least}, not {value}")
-        return number
-
-    return checked
-
-
-def _bound(parse: Parser) -> Parser:
-    """A computed zero must not open the tap, so no limit takes a word."""
-
-    def checked(value: Any, what: str) -> Any:
-        text = str(value).strip().lower()
-        if text == "unlimited":
-            return text
-        if re.match(r"\W*-", text) or not (number := parse(value, what)):
-            raise UsageError(f"{what} must be more than zero, not {value}; for no limit, say unlimited")
         return number
 
     return checked
@@ -185,7 +170,7 @@ class Settings:
         _Unnamed(5), count, "N", "Retries of a failing model call before the run parks.")
 
     budget: Decimal | Unlimited | None = _of_money(
-        None, _bound(dollars), "USD", "The most that the run may spend, or unlimited.")
+        None, limit(dollars), "USD", "The most that the run may spend, or unlimited.")
     budget_unit: str = _of_money(
         "usd", _choice("usd", "tokens", "calls"), "UNIT", "What the budget counts: usd, tokens or calls.")
     shared_budget: str | None = _of_money(None, _text, "NAME", "Also draw on this shared budget.")
@@ -199,15 +184,15 @@ class Settings:
         2.0, seconds, "TIME",
         "How long to rest at 90% of the budget, and before the first retry after a failure.")
 
-    max_steps: int | Unlimited | None = _of_limits(None, _bound(count), "N", "Stop after this many steps.")
+    max_steps: int | Unlimited | None = _of_limits(None, limit(count), "N", "Stop after this many steps.")
     max_tokens: int | Unlimited | None = _of_limits(
-        None, _bound(count), "N", "Stop before all calls together use more tokens than this.")
+        None, limit(count), "N", "Stop before all calls together use more tokens than this.")
     max_tool_calls: int | Unlimited | None = _of_limits(
-        None, _bound(count), "N", "Stop after this many tool calls.")
+        None, limit(count), "N", "Stop after this many tool calls.")
     timeout: float | Unlimited | None = _of_limits(
-        None, _bound(seconds), "TIME", "Stop after this long. Time spent parked does not count.")
+        None, limit(seconds), "TIME", "Stop after this long. Time spent parked does not count.")
     stuck_threshold: int | Unlimited = _of_limits(
-        3, _bound(_at_least(2, count)), "N",
+        3, limit(_at_least(2, count)), "N",
         "Nudge the model when it repeats itself this often, and stop the run two repeats later.")
     max_retries: int = _of_limits(
         3, count, "N", "How often one failing call may be repeated with nothing changed.")
@@ -217,7 +202,7 @@ class Settings:
 
     tools: tuple[str, ...] = _of_tools((), _texts, "FILE.py", "Load this file's @tool functions.")
     tool_timeout: float | Unlimited = _of_tools(
-        30.0, _bound(seconds), "TIME", "The time limit of a tool that sets none.")
+        30.0, limit(seconds), "TIME", "The time limit of a tool that sets none.")
     max_tool_output: int = _of_tools(
         20_000, _at_least(100, count), "N", "The most characters of one result that the model sees.")
     mcp: tuple[str, ...] = _of_tools(
@@ -279,6 +264,9 @@ class Settings:
         (), _ports, "N", "Let sandboxed commands reach the service on this port of localhost.")
     read: tuple[str, ...] = _of_workspace(
         (), _paths, "PATH", "Let sandboxed commands read this file or folder.")
+    max_concurrency: int | None = _of_model(
+        None, _at_least(1, count), "N",
+        "The most model calls in flight at once. The default is 16, or 256 for an outside program.")
     # fmt: on
 
     def __post_init__(self) -> None:
@@ -287,7 +275,7 @@ class Settings:
             if value is None or value is DEFAULTS[name]:
                 value = DEFAULTS[name]
             elif name == "budget" and str(self.budget_unit or "usd").strip().lower() != "usd":
-                value = _bound(count)(value, name)
+                value = limit(count)(value, name)
             else:
                 value = option.parse(value, name)
             object.__setattr__(self, name, value)

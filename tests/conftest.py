@@ -20,3 +20,9 @@ def home(tmp_path_factory, monkeypatch):
     path = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("LOOPWARDEN_HOME", str(path))
     return path
+
+
+@pytest.fixture
+def no_grace(home, monkeypatch):
+    """For a test that pauses a run in a call which is never answered."""
+    monkeypatch.setenv("LOOPWARDEN_PAUSE_GRACE", "0")

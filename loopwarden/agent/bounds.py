@@ -27,4 +27,4 @@ def limits(settings: Settings, *, paid: bool, defaults: Mapping[str, int] = DEFA
     other_budget = settings.budget is not None and not isinstance(settings.budget, Decimal)
     if not (any(named.values()) or other_budget or (in_dollars(settings) and paid)):
         return dict(defaults)
-    return {name: limit for name, limit in named.items() if limit != "unlimited"}
+    return named

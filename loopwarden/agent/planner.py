@@ -65,7 +65,15 @@ class Planner:
 
     async def plan(self, ctx: Context) -> None:
         """Ask for the next step. The reply is recorded, and so joins the conversation."""
-        conversation, listeners, model = self._conversation, self._notifications, self._choose()
+        await ctx.lowlevel.with_retries(self._models, partial(self._plan, ctx))
+
+    async def summarise(self, ctx: Context, instructions: str, text: str, most: int) -> Reply:
+        return await ctx.lowlevel.with_retries(
+            self._models, partial(self._summarise, ctx, instructions, text, most)
+        )
+
+    async def _plan(self, ctx: Context, model: Model) -> None:
+        conversation, listeners = self._conversation, self._notifications
         most, frame = self._output_cap(model), self._frames[model.name]
         # After a reply that was cut, only the full cap counts as room for a whole one.
         whole = most if conversation.reply and conversation.reply.finish == "length" else WHOLE_REPLY
@@ -80,16 +88,13 @@ class Planner:
                 text, cost = call.reply.message.text, ctx.result.cost
                 ctx.tell(listeners["step"], Step(ctx.run_id, ctx.cycle, text, conversation.calls, cost))
 
-    async def summarise(self, ctx: Context, instructions: str, text: str, most: int) -> Reply:
-        model = self._choose()
+    async def _summarise(self, ctx: Context, instructions: str, text: str, most: int, model: Model) -> Reply:
         message, most = Message("user", text), min(most, self._output_cap(model))
         size = request_size(instructions, ()) + message_size(message)
         call = ctx.lowlevel.model_call(model, size, most, whole=LEAST_REPLY, purpose="summary")
         return await self._send(ctx, model, call, Request(instructions, [message], (), most, size, "summary"))
 
     def _choose(self) -> Model:
-        if len(self._models) == 1:
-            return self._first
         return self._models[self._ctx.lowlevel.first_available(list(self._models))]
 
     def _window(self, model: Model) -> int | None:

@@ -10,7 +10,7 @@ from enum import IntEnum, StrEnum
 from functools import lru_cache
 from typing import TypeVar
 
-from loopwarden.amounts import MONEY, ZERO, Amount, dollars, exact, exactly, show_dollars
+from loopwarden.amounts import MONEY, ZERO, Amount, dollars, exact, exactly, is_unlimited, show_dollars
 from loopwarden.concurrency import Callback
 from loopwarden.errors import UsageError
 
@@ -185,7 +185,7 @@ class BudgetEnforcer:
 
     def set_cap(self, cap: Amount | None) -> None:
         """Change the cap. After a raise, the thresholds above the spend can be crossed again."""
-        amount = ZERO if cap is None or cap == "unlimited" else dollars(cap, "a cap", signed=True)
+        amount = ZERO if cap is None or is_unlimited(cap) else dollars(cap, "a cap", signed=True)
         with self._lock:
             self._cap = amount if amount > 0 else None
 

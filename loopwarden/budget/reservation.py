@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Literal
@@ -98,8 +98,12 @@ _SEVERITY = ("held", "refill", "escalate", "stop")
 
 
 @exactly
-def fit(quote: Quote, accounts: Iterable[Account]) -> int | Refusal:
-    """The most output tokens that every account allows, or the gravest refusal."""
+def fit(quote: Quote, accounts: Sequence[Account], exempt: Spend | None = None) -> int | Refusal:
+    """The most output tokens that every account allows, or the gravest refusal.
+
+    A crash forfeits every open hold. So a hold waits rather than take those of a cap past half of what is
+    left of it. The `exempt` part of what is held does not count for that, and with None nothing does.
+    """
     tokens = quote.most
     refusals = []
     for account in accounts:
@@ -108,7 +112,14 @@ def fit(quote: Quote, accounts: Iterable[Account]) -> int | Refusal:
             refusals.append(answer)
         else:
             tokens = min(tokens, answer)
-    return max(refusals, key=lambda refusal: _SEVERITY.index(refusal.why)) if refusals else tokens
+    if refusals:
+        return max(refusals, key=lambda refusal: _SEVERITY.index(refusal.why))
+    for account in accounts:
+        if exempt is not None and account.held and account.unit in (Unit.USD, Unit.TOKENS):
+            others, own = account.held - exempt.of(account.unit), quote.at(tokens).of(account.unit)
+            if others > 0 and own and 2 * (others + own) > account.left:
+                return Refusal("held", account, own)
+    return tokens
 
 
 def _fit_one(quote: Quote, account: Account) -> int | Refusal:

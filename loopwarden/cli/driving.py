@@ -19,6 +19,7 @@ from loopwarden.amounts import show_seconds
 from loopwarden.cli.output import note, report, stdout_set_aside
 from loopwarden.cli.progress import live_status, log_to_stderr
 from loopwarden.controller import Context
+from loopwarden.controller.driver import pause_grace
 from loopwarden.errors import UsageError
 from loopwarden.journal import Reason, Result
 
@@ -59,7 +60,7 @@ def _signals_pause(agent: Agent) -> Iterator[None]:
     over, signalled = threading.Event(), threading.Event()
 
     def pause() -> None:
-        note("pausing; signal again to leave at once")
+        note(f"pausing; calls get {show_seconds(pause_grace())} to finish; signal again to leave at once")
         agent.pause()
         while not over.wait(0.05):  # the run may not have begun yet
             agent.pause()

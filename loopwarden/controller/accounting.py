@@ -49,6 +49,8 @@ class Accounts:
         self.in_use = False
         """The running callback has taken a hold."""
         self._open: set[Reservation] = set()
+        self.not_for_models: set[Reservation] = set()
+        """At the root, the open holds of the whole tree that are the user's own or a tool's price."""
         self._admitted: frozenset[int] = frozenset()
         self._refusals = 0
         recorder.on_receipt = self._received
@@ -115,18 +117,20 @@ class Accounts:
                 self._fit(_TOOL_CALL)
             self.spend(_TOOL_CALL.fixed)
 
-    def reserve(self, quote: Quote, label: str, model: str, key: str) -> Reservation:
-        """Hold as much of the quote as fits, durably."""
+    def reserve(self, quote: Quote, label: str, model: str, key: str, exempt: Spend | None) -> Reservation:
+        """Hold as much of the quote as fits, durably. `exempt` is as in `fit`."""
         root = self.root
         while True:
-            if root.shared and fit(quote, [root.shared.account(root.fold.policy)]) != quote.most:
+            if root.shared and fit(quote, [root.shared.account(root.fold.policy)], exempt) != quote.most:
                 root.refresh_shared()  # the balance may be old, so read it again before refusing
             with _FITTING:
-                tokens = self._fit(quote)
+                tokens = self._fit(quote, exempt)
                 amount = quote.at(tokens)
                 numbers = [self._hold(amount, label, model, key=key)]
                 numbers += (each._hold(amount, label, model, child=self.fold.run_id) for each in self.parents)
                 self._open.add(reservation := Reservation(amount, tokens, numbers))
+                if not model:
+                    root.not_for_models.add(reservation)
                 was_in_use, self.in_use = self.in_use, True
             try:
                 for each in reversed(self.family):
@@ -146,6 +150,7 @@ class Accounts:
             self._open.remove(reservation)
         except KeyError:
             return False
+        self.root.not_for_models.discard(reservation)
         for each, number in zip(self.family, reservation.numbers, strict=True):
             each._charge(ev.Spent(actual, number, uncertain))
         return True
@@ -267,9 +272,9 @@ class Accounts:
             accounts.append(other)
         return accounts
 
-    def _fit(self, quote: Quote) -> int:
+    def _fit(self, quote: Quote, exempt: Spend | None = None) -> int:
         owned = [(each, account) for each in self.family for account in each._accounts()]
-        answer = fit(quote, [account for _, account in owned])
+        answer = fit(quote, [account for _, account in owned], exempt)
         if isinstance(answer, Refusal):
             self._refusals += 1
             owner = next(each for each, account in owned if account is answer.account)
@@ -285,7 +290,7 @@ class Accounts:
             detail += f", and the next call may take {show(refusal.needed)}"
         if refusal.why == "held":
             pause = min(2.0, 0.02 * 2 ** min(refusals, 10)) * random.uniform(0.5, 1)
-            return Wait(Reason.FUNDS_HELD, f"other calls hold what is left of {what}", pause)
+            return Wait(Reason.FUNDS_HELD, f"other calls hold too much of what is left of {what}", pause)
         if refusal.why == "refill" and shared:
             pause = shared.refills_in
             return Wait(Reason.REFILL, f"{detail}; it refills in {show_seconds(pause)}", pause)

@@ -19,7 +19,8 @@ from loopwarden.concurrency import on_event_loop, run_sync
 from loopwarden.controller.annotations import restored
 from loopwarden.controller.interrupts import Wait
 from loopwarden.controller.model_call import WHOLE_REPLY, ModelCall
-from loopwarden.controller.outages import LONGEST_BACKOFF, first_available
+from loopwarden.controller.outages import LONGEST_BACKOFF
+from loopwarden.controller.retrying import with_retries
 from loopwarden.controller.run import Run
 from loopwarden.controller.tool_run import ToolRun
 from loopwarden.errors import UsageError
@@ -84,32 +85,32 @@ async def call_model(
 async def _reply(run: Run, model: Model, request: Request, whole: int, key: str) -> ev.Replied:
     if key in run.fold.replies:
         return run.fold.replies[key]
-    models = run.options.fallbacks.behind(model)
+    models, scope, recorded = run.options.fallbacks.behind(model), run.scope, False
 
-    def attempt() -> tuple[Model, ModelCall]:
-        chosen, most = models[first_available(run, list(models))], request.max_output_tokens
+    async def attempt(chosen: Model) -> None:
+        nonlocal recorded
+        most = request.max_output_tokens
         if chosen is not model:
             most = output_cap(most, chosen.context_window)
         call = ModelCall(run, chosen, request.size, most, whole, "call", key)
         call.choices = list(models)
-        return chosen, call
+        scope.check_going()
+        run.check_going()
+        if not recorded:
+            asked = (cut(text, _LONGEST_RECORDED) for text in (request.messages[-1].text, request.system))
+            recorded = bool(run.recorder.record(ev.Asked(key, *asked)))
+        await call.send(chosen, request)
+
+    async def on_wait(wait: Wait) -> None:
+        """Cooldown would start the callback again, so a short back-off is sat out here."""
+        if wait.reason is not Reason.BACKOFF or (wait.seconds or 0) > LONGEST_BACKOFF:
+            raise wait
+        await run.context.lowlevel.sit_out(wait)
 
     async with contextlib.AsyncExitStack() as stack:
         for each in models.values():
             await stack.enter_async_context(each.connect())
-        chosen, call = attempt()
-        run.check_going()
-        asked = (cut(text, _LONGEST_RECORDED) for text in (request.messages[-1].text, request.system))
-        run.recorder.record(ev.Asked(key, *asked))
-        while key not in run.fold.replies:
-            try:
-                await call.send(chosen, request)
-            except Wait as wait:
-                # Cooldown would start the callback again, so a short back-off is sat out here.
-                if wait.reason is not Reason.BACKOFF or (wait.seconds or 0) > LONGEST_BACKOFF:
-                    raise
-                await run.context.lowlevel.sit_out(wait)
-                chosen, call = attempt()
+        await with_retries(run, models, attempt, on_wait)
     reply = run.fold.replies[key]
     await run.recorder.commit_while_held()
     return reply
@@ -145,7 +146,7 @@ def block_on(run: Run, make: Callable[[], Coroutine[Any, Any, T]], instead: str)
         raise UsageError(f"this would block the run; in a coroutine, use `await {instead}`")
     future = asyncio.run_coroutine_threadsafe(make(), loop)
     while not concurrent.futures.wait([future], 0.05).done and not loop.is_closed():
-        if run.interrupted or scope.cancelled:
+        if run.cut or scope.cancelled:
             future.cancel()
     if future.cancelled() or not future.done():
         raise asyncio.CancelledError

@@ -12,7 +12,7 @@ from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar, get_args
 
-from loopwarden.amounts import Amount, count, dollars, seconds
+from loopwarden.amounts import Amount, count, dollars, finite, limit, seconds
 from loopwarden.budget import BudgetAction, BudgetEnforcer, Spend, Thresholds, Unit
 from loopwarden.clock import Clock, SystemClock
 from loopwarden.concurrency import Callback, run_sync
@@ -52,10 +52,10 @@ class Controller:
         on_escalate: OnEscalate = "ask",
         shared_budget: str | None = None,
         cooldown: Duration = 2,
-        max_errors: int = 3,
-        max_steps: int | None = None,
-        max_tokens: int | None = None,
-        max_tool_calls: int | None = None,
+        max_errors: Amount = 3,
+        max_steps: Amount | None = None,
+        max_tokens: Amount | None = None,
+        max_tool_calls: Amount | None = None,
         timeout: Duration | None = None,
         parent: Context | None = None,
         clock: Clock | None = None,
@@ -69,6 +69,7 @@ class Controller:
         fallback: Fallback = (),
         notify: str | Sequence[str] = (),
         notify_command: str | None = None,
+        max_concurrency: int | None = None,
     ) -> None:
         given = budget if isinstance(budget, BudgetEnforcer) else None
         if given and (thresholds or budget_unit != Unit.USD):
@@ -91,11 +92,11 @@ class Controller:
             on_escalate=on_escalate,
             shared_budget=shared_budget,
             cooldown=seconds(cooldown, "cooldown"),
-            max_errors=_limit(count, max_errors, "max_errors"),
-            max_steps=_limit(count, max_steps, "max_steps"),
-            max_tokens=_limit(count, max_tokens, "max_tokens"),
-            max_tool_calls=_limit(count, max_tool_calls, "max_tool_calls"),
-            timeout=_limit(seconds, timeout, "timeout"),
+            max_errors=finite(limit(count)(max_errors, "max_errors")),
+            max_steps=finite(limit(count)(max_steps, "max_steps")),
+            max_tokens=finite(limit(count)(max_tokens, "max_tokens")),
+            max_tool_calls=finite(limit(count)(max_tool_calls, "max_tool_calls")),
+            timeout=finite(limit(seconds)(timeout, "timeout")),
         )
         run_id = secrets.token_hex(6) if run_id is None else check_name(run_id, "a run's id")
         store = (parent and parent.store) or (open_store(home) if home else None)
@@ -103,7 +104,7 @@ class Controller:
             store.budgets.get(shared_budget)
         options = CallOptions(
             count(model_retries, "model_retries"),
-            None if tool_timeout == "unlimited" else _limit(seconds, tool_timeout, "tool_timeout"),
+            finite(limit(seconds)(tool_timeout, "tool_timeout")),
             {model.name: model for model in models},
         )
         # In a store that does not have its parent, a run is listed as one of its own.
@@ -119,11 +120,10 @@ class Controller:
         self._recorder.on_request = self._requested
         if given:
             self._run.accounts.link = EnforcerLink(given, self._recorder, ours=False)
-        if parent or wait_out or fallback or notify or notify_command:
-            night = {"wait_out": wait_out, "notify": notify, "notify_command": notify_command}
-            self.apply_settings(
-                Settings().updated(night | {"model_retries": model_retries}), fallback=fallback
-            )
+        night = {"wait_out": wait_out, "notify": notify, "notify_command": notify_command}
+        if parent or fallback or max_concurrency is not None or any(night.values()):
+            calls = {"model_retries": model_retries, "max_concurrency": max_concurrency}
+            self.apply_settings(Settings().updated(night | calls), fallback=fallback)
 
     def apply_settings(
         self,
@@ -328,6 +328,7 @@ class Controller:
                 result = await driver.drive()
         finally:
             run.signal = run.signalled = self._recorder.outbox.loop = None
+            run.gave_up = False
         if (store := self._recorder.store) and result.state is State.EXIT:
             with contextlib.suppress(RunBusy, StoreError):
                 await _cancel_children(store, self.run_id)
@@ -380,9 +381,3 @@ async def _cancel_children(store: Store, run_id: str) -> None:
     for child in await store.call(partial(store.unfinished_children, run_id)):
         await store.call(partial(store.request, child, "cancel"))
         await park(store, child, Reason.PAUSED, "its parent has stopped")
-
-
-def _limit(parse: Callable[[Any, str], Any], value: Any, name: str) -> Any:
-    if value is not None and not (value := parse(value, name)):
-        raise UsageError(f"{name} must be more than zero; for no limit, leave it out")
-    return value

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import dataclasses
 import math
+import os
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
 from functools import partial
@@ -38,6 +39,11 @@ _WORTH_A_HANDOVER = 2.0
 _LONGEST_BACKOFF = 300.0
 
 
+def pause_grace() -> float:
+    """Seconds that a pause waits for the paid calls in flight. One that is cut off is charged at its hold."""
+    return seconds(os.environ.get("LOOPWARDEN_PAUSE_GRACE") or 45, "LOOPWARDEN_PAUSE_GRACE")
+
+
 class Driver(Engine):
     """Drives a run from its start or a resume, until it ends or parks."""
 
@@ -49,6 +55,7 @@ class Driver(Engine):
         self._slice_is_over = slice if callable(slice) else lambda: self._clock.now() >= ends
         self._loop = asyncio.get_running_loop()
         self._work: asyncio.Task[Interrupt | None] | None = None
+        self._grace, self._grace_ends = pause_grace(), math.inf
 
     def signal(self, interrupt: Interrupt) -> None:
         """Interrupt the work in flight, from any thread. A stop outranks a pause."""
@@ -56,9 +63,29 @@ class Driver(Engine):
             first = self._run.signalled is None
             if first or (isinstance(interrupt, Stop) and isinstance(self._run.signalled, Wait)):
                 self._run.signalled = interrupt
+            at_once = isinstance(interrupt, Stop) or interrupt.reason is Reason.STORE_FAILED
+            self._grace_ends = min(self._grace_ends, 0 if at_once else self._loop.time() + self._grace)
         if first:
             with contextlib.suppress(RuntimeError):  # the drive has just ended, and its loop with it
-                self._loop.call_soon_threadsafe(lambda: self._work and self._work.cancel())
+                self._loop.call_soon_threadsafe(self._cancel_work)
+
+    @property
+    def _waits_for_calls(self) -> bool:
+        """The run is being paused, and calls that are paid for may still finish."""
+        run = self._run
+        return (
+            run.interrupted
+            and bool(self._fold.holds)
+            and not run.cut
+            and self._loop.time() < self._grace_ends
+        )
+
+    def _cancel_work(self) -> None:
+        if self._work and self._waits_for_calls:
+            self._loop.call_later(0.02, self._cancel_work)
+        elif self._work:
+            self._run.gave_up = True
+            self._work.cancel()
 
     async def drive(self) -> Result:
         # In a task of its own, so that a cancel from outside still leaves the record in order.
@@ -67,7 +94,11 @@ class Driver(Engine):
             result = await asyncio.shield(task)
         except asyncio.CancelledError:
             self.signal(Wait(Reason.PAUSED, "paused, since its task was cancelled"))
-            await asyncio.wait([task])
+            try:
+                await asyncio.wait([task])
+            except asyncio.CancelledError:  # a second Ctrl-C cuts the calls in flight
+                self._grace_ends = 0
+                await asyncio.wait([task])
             if self._run.parent and self._run.straggler and not self._run.straggler():
                 raise StillRunning(self._run.straggler) from None
             raise
@@ -150,7 +181,9 @@ class Driver(Engine):
                 interrupt.detail += "; a blocking function could not be stopped and may still be running"
             return interrupt
         finally:
-            self._work = None
+            while self._waits_for_calls:  # in tasks and threads that the callback has left behind
+                await asyncio.sleep(0.02)
+            self._work, self._run.gave_up = None, self._run.interrupted
             if timer:
                 timer.cancel()
 
@@ -237,7 +270,7 @@ class Driver(Engine):
 
     def _failed(self, error: Exception, summary: str) -> None:
         failures, policy = self._fold.failures, self._fold.policy
-        if failures >= policy.max_errors or isinstance(error, CallFailed):
+        if failures >= (policy.max_errors or math.inf) or isinstance(error, CallFailed):
             raise Stop(Reason.ERROR, summary) from error
         raise Wait(Reason.BACKOFF, summary, backoff(policy.cooldown, failures, _LONGEST_BACKOFF)) from error
 

@@ -65,7 +65,7 @@ class Engine(ABC):
                     raise interrupt from None
                 raise
         except Interrupt:
-            if not handler.reentrant:
+            if not handler.reentrant and not run.interrupted:  # a pause may leave its work half done
                 self._recorder.record(ev.Yielded())
             raise
         except StoreError:

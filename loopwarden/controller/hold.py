@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from contextvars import ContextVar
+from functools import partial
 from types import TracebackType
 
 from loopwarden.amounts import MONEY, Amount
@@ -13,11 +14,13 @@ from loopwarden.concurrency import on_event_loop
 from loopwarden.controller.accounting import Reservation
 from loopwarden.controller.interrupts import Stop, Wait
 from loopwarden.controller.run import Run
+from loopwarden.controller.scope import CURRENT
 from loopwarden.errors import UsageError
 from loopwarden.journal import Reason
 
 _AROUND: ContextVar[tuple[Hold, ...]] = ContextVar("holds_around", default=())
 _NESTED_SECONDS = 60.0
+_NOTHING = Spend()
 
 
 def holds_around() -> list[Hold]:
@@ -68,16 +71,23 @@ class Hold:
         self._reservation.is_fee = True
 
     def __enter__(self) -> Hold:
-        while pause := self._try():
-            if self._run.driven and on_event_loop():  # the holds in its way need that loop to settle
+        blocks_the_run = self._run.driven and on_event_loop()
+        while pause := self._try(None if blocks_the_run else self._exempt()):
+            if blocks_the_run:  # the holds in its way need that loop to settle
                 raise UsageError("in a coroutine, take a hold with `async with`")
             time.sleep(pause)
         return self._entered()
 
     async def __aenter__(self) -> Hold:
         store = self._run.recorder.store
-        while pause := await store.call(self._try, late=self._unused) if store else self._try():
+        while True:
+            take = partial(self._try, self._exempt())
+            if not (pause := await store.call(take, late=self._unused) if store else take()):
+                break
             await asyncio.sleep(pause)
+        if self._run.interrupted:  # while the hold was being saved
+            self.release()
+            self._run.check_going()
         return self._entered()
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
@@ -88,16 +98,28 @@ class Hold:
     ) -> None:
         self.forfeit()
 
-    def _try(self) -> float:
+    def _exempt(self) -> Spend | None:
+        """The holds that may be waiting for this one, so that it must not wait for them in turn.
+
+        A model call always ends by itself. Any other hold may be around this one, and outside a callback's
+        own context we cannot see which are.
+        """
+        if not self._model and (self._key or CURRENT.get() is None):
+            return None
+        others = [each for each in list(self._accounts.root.not_for_models) if self._model or each.is_fee]
+        around = [hold._reservation for hold in holds_around() if hold._reservation]
+        return sum((each.amount for each in {*others, *around}), _NOTHING)
+
+    def _try(self, exempt: Spend | None) -> float:
         """Take the hold, or say how long to wait before trying again."""
         self._run.check_going()
         try:
-            made = self._accounts.reserve(self._quote, self._label, self._model, self._key)
+            made = self._accounts.reserve(self._quote, self._label, self._model, self._key, exempt)
         except Wait as wait:
             # A call that a tool makes, or that a tool's child run makes, would wait for that tool for ever.
             callers = self._accounts.family if self._key else self._accounts.parents
             if wait.reason is Reason.FUNDS_HELD and any(each.charge_fees() for each in callers):
-                return self._try()
+                return self._try(self._exempt())
             # Cooldown starts the callback again. So if it has already spent, or this call comes from a
             # user's own code (it has a key), wait here for other calls to free the money.
             if wait.reason is not Reason.FUNDS_HELD or not (self._accounts.in_use or self._key):

@@ -1,6 +1,8 @@
-"""The two ways out of a phase other than finishing it."""
+"""The ways out of a phase other than finishing it."""
 
 from __future__ import annotations
+
+import asyncio
 
 from loopwarden.journal import Question, Reason
 
@@ -35,3 +37,10 @@ class Wait(Interrupt):
     def asking(cls, question: Question) -> Wait:
         """A wait that parks the run until a person answers the question."""
         return cls(question.reason, question.text, question=question)
+
+
+class NotStarted(asyncio.CancelledError):
+    """A call was asked for after a pause or a stop. Its callback is cut short, as by a cancel."""
+
+    def __init__(self) -> None:
+        super().__init__("it was interrupted")

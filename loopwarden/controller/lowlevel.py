@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from decimal import Decimal
 from functools import partial
 from typing import Any, TypeVar
@@ -13,13 +13,16 @@ from loopwarden.controller.hold import holds_around
 from loopwarden.controller.interrupts import Interrupt, Wait
 from loopwarden.controller.model_call import WHOLE_REPLY, ModelCall
 from loopwarden.controller.outages import first_available
+from loopwarden.controller.retrying import with_retries
 from loopwarden.controller.run import Run
 from loopwarden.controller.scope import CURRENT
+from loopwarden.controller.throttle import Throttle
 from loopwarden.controller.tool_run import ToolRun
 from loopwarden.journal import events as ev
 from loopwarden.messages import ToolCall
 from loopwarden.models.base import Model, Priced
 
+M = TypeVar("M")
 T = TypeVar("T")
 
 
@@ -45,8 +48,21 @@ class LowLevel:
         return self._run.options.fallbacks.behind(model)
 
     def first_available(self, names: Sequence[str]) -> str:
-        """Which of these models to call now. Give the call the same names, as its `choices`."""
+        """Which of these models the next call would go to."""
         return first_available(self._run, names)
+
+    def with_retries(
+        self,
+        models: Mapping[str, M],
+        attempt: Callable[[M], Awaitable[T]],
+        on_wait: Callable[[Wait], Awaitable[None]] | None = None,
+    ) -> Awaitable[T]:
+        """The loop around a model call. Give each attempt's call the models' names, as its `choices`."""
+        return with_retries(self._run, models, attempt, on_wait)
+
+    def allow_in_flight(self, calls: int) -> None:
+        """Set the limit on model calls in flight, unless the user names one."""
+        self._run.throttle = self._run.throttle or Throttle(calls)
 
     def tool_call(
         self,

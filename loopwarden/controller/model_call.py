@@ -90,6 +90,8 @@ class ModelCall:
         hold.settle(
             Spend(cost, usage.total if usage else hold.amount.tokens, 1), uncertain=reply.cost is None
         )
+        for throttle in self._run.throttles:
+            throttle.replied()
         if self._name in self._run.fold.down:
             self._run.recorder.record(ev.ModelUp(self._name))
         if self._purpose != "summary":  # a summary is recorded in its `Compacted` event
@@ -107,4 +109,6 @@ class ModelCall:
         """Settle and record a fault, and return what should follow from it."""
         self.error, run = error, self._run
         self.hold.forfeit() if error.billed else self.hold.release()
+        for throttle in run.throttles if error.throttled else ():
+            throttle.refused()
         return after_fault(run, error, self._name, self.choices, self._key, self.has_worked)

@@ -26,6 +26,8 @@ _PASSING = (Fault.TRANSIENT, Fault.UNREACHABLE)
 
 def first_available(run: Run, names: Sequence[str]) -> str:
     """The first of these models that is up or due another try, or else the one that is due soonest."""
+    if len(names) == 1:
+        return names[0]
     down, now = run.fold.down, run.recorder.clock.now()
     with run.lock:
         for name in names:

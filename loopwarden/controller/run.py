@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,11 +12,12 @@ from loopwarden.concurrency import Callback
 from loopwarden.controller.accounting import Accounts
 from loopwarden.controller.annotations import restored
 from loopwarden.controller.fallbacks import Fallbacks
-from loopwarden.controller.interrupts import Interrupt, Stop, Wait
+from loopwarden.controller.interrupts import Interrupt, NotStarted, Stop, Wait
 from loopwarden.controller.listeners import Listeners
 from loopwarden.controller.notifier import Notifier
 from loopwarden.controller.recorder import Recorder
 from loopwarden.controller.scope import CURRENT, Scope
+from loopwarden.controller.throttle import Throttle
 from loopwarden.fsm import PHASES, State
 from loopwarden.journal import Question, Reason
 from loopwarden.journal import events as ev
@@ -60,6 +60,10 @@ class Run:
         """While the run is driven, how to interrupt its driver from any thread."""
         self.signalled: Interrupt | None = None
         """A pause or a stop that was asked for. It is kept here, so that a failed move cannot lose it."""
+        self.gave_up = False
+        """After that pause or stop, the driver waits for the work in flight no longer."""
+        self.throttle: Throttle | None = None
+        """Its own limit on model calls in flight, if it names one or has no parent."""
         self.straggler: Callable[[], bool] | None = None
         """Set when a blocking callback could not be stopped. It says whether that callback has finished."""
         self.stop: Stop | None = None
@@ -98,6 +102,19 @@ class Run:
         return self.signalled is not None or (self.parent is not None and self.parent.interrupted)
 
     @property
+    def cut(self) -> bool:
+        """The work in flight is being cancelled, by this run's driver or a parent's."""
+        return self.gave_up or (self.parent is not None and self.parent.cut)
+
+    @property
+    def throttles(self) -> tuple[Throttle, ...]:
+        """The limits that its model calls are under, the nearest first."""
+        above = self.parent.throttles if self.parent else ()
+        with self.lock:
+            self.throttle = self.throttle or (None if above else Throttle())
+            return (self.throttle, *above) if self.throttle else above
+
+    @property
     def scope(self) -> Scope:
         """The caller's scope. A thread that a callback started has none, and gets that callback's."""
         if (scope := CURRENT.get()) and scope.context is self.context and (scope.open or scope.failed):
@@ -133,8 +150,8 @@ class Run:
             raise Stop(stopping.reason if stopping else Reason.COMPLETED, "the run has ended")
         if waiting and waiting.until is None:
             raise Wait(waiting.reason, waiting.detail, question=waiting.question)
-        if self.interrupted:  # the driver's cancel cannot reach a callback that never awaits
-            raise asyncio.CancelledError
+        if self.interrupted:
+            raise self.scope.interrupted_by(NotStarted())
 
     def ask(self, question: Question) -> bool:
         if question.key not in self.fold.answers:

@@ -11,7 +11,7 @@ from contextvars import ContextVar, Token
 from types import TracebackType
 from typing import Any, TypeVar
 
-from loopwarden.controller.interrupts import Interrupt, Stop
+from loopwarden.controller.interrupts import Interrupt, NotStarted, Stop
 from loopwarden.errors import StoreError
 from loopwarden.guards.calls import canonical
 
@@ -32,7 +32,7 @@ class Scope:
     failed = False
     """It was left by an exception, so the tasks that it started may make no more calls."""
     _token: Token[Scope | None] | None = None
-    _interrupt: Interrupt | None = None
+    _interrupt: BaseException | None = None
     """What one of its calls raised. `gather(return_exceptions=True)` or a thread may have swallowed it."""
 
     def __init__(self, context: Any, name: str) -> None:
@@ -60,6 +60,18 @@ class Scope:
         if self._interrupt:
             raise self._interrupt
 
+    def check_going(self) -> None:
+        """Refuse a call that has waited for its turn, if the callback has failed or must wait meanwhile."""
+        self.check()
+        if self.failed:
+            raise asyncio.CancelledError
+
+    def interrupted_by(self, interrupt: BaseException) -> BaseException:
+        """Keep it, to raise again when the scope is left. A stop outranks the others."""
+        if self._token and not isinstance(self._interrupt, Stop):
+            self._interrupt = interrupt
+        return interrupt
+
     def key(self, *request: object) -> str:
         """Asking for the same thing again, within one entry, is another call and gets another key."""
         digest = _digest(self.name, _ADDRESS.sub("", canonical(request)))
@@ -75,20 +87,19 @@ class Scope:
         self._in_flight.add(token := object())
         try:
             return await make()
-        except Interrupt as interrupt:
+        except (Interrupt, NotStarted) as interrupt:
             self._in_flight.discard(token)
-            if self._token and not isinstance(self._interrupt, Stop):
-                self._interrupt = interrupt
+            self.interrupted_by(interrupt)
             await self._let_others_finish()
             raise
         finally:
             self._in_flight.discard(token)
 
     async def finish_calls(self) -> None:
-        """Wait for the calls that are in flight now."""
-        calls = self._in_flight.copy()
-        while calls := calls & self._in_flight:
-            await asyncio.sleep(0.01)
+        """Wait for the calls in flight. Thousands may be waiting, so they look less and less often."""
+        pause = 0.005
+        while self._in_flight:
+            await asyncio.sleep(pause := min(2 * pause, 0.2))
 
     async def _let_others_finish(self) -> None:
         """A caller that only borrows the scope, as a tool's thread does, may be inside one of its calls."""

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from loopwarden.amounts import finite
 from loopwarden.budget import Quote, Spend
 from loopwarden.controller.hold import Hold
 from loopwarden.controller.run import Run
@@ -113,11 +114,10 @@ class ToolRun:
         context = (
             ToolContext(self._identity, run.recorder.store, run.context) if tool.context_parameter else None
         )
-        limit = tool.timeout or run.options.tool_timeout
+        timeout = finite(tool.timeout or run.options.tool_timeout)
         returned = partial(self._returned, tool, context, paid)
         try:
             with Scope(run.context, self._identity) as scope:
-                timeout = None if isinstance(limit, str) else limit
                 value = await call_tool(tool, arguments, context, timeout, returned, scope.cancel)
         except ToolError as error:
             self.error = error

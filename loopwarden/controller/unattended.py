@@ -7,6 +7,7 @@ from dataclasses import replace
 from loopwarden.controller.fallbacks import Fallback, Fallbacks
 from loopwarden.controller.notifier import Notifier
 from loopwarden.controller.run import Run
+from loopwarden.controller.throttle import Throttle
 from loopwarden.journal.spec import OWN_PROGRAM, RunSpec
 from loopwarden.settings import Settings
 
@@ -30,6 +31,8 @@ def configure(
     run.options = replace(
         run.options, model_retries=settings.model_retries, wait_out=wait_out or 0.0, fallbacks=fallbacks
     )
+    if settings.max_concurrency:
+        run.throttle = Throttle(settings.max_concurrency)
     run.notifier = None
     if settings.notify or settings.notify_command:
         run.notifier = Notifier(run.recorder, settings.notify, settings.notify_command, folder)

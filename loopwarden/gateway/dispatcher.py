@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from loopwarden.budget import Quote
 from loopwarden.controller import Interrupt, Stop, Wait
+from loopwarden.controller.interrupts import NotStarted
 from loopwarden.errors import StoreError, UsageError
 from loopwarden.gateway.outlet import Outlet
 from loopwarden.gateway.parts import Refused
@@ -60,7 +61,7 @@ class Dispatcher:
             return
         try:
             relay = Relay(self._shared, ProgramRequest(outlet.dialect, body, headers), outlet)
-        except (Exception, Interrupt, asyncio.CancelledError) as error:  # the last from a paused run
+        except (Exception, Interrupt, NotStarted) as error:
             self._failed(outlet, error)
             return
         if self.ending.done():  # only now, since the tools that it reports on have run
@@ -111,7 +112,7 @@ class Dispatcher:
             self.replies, self.refusal, self._cut = self.replies + 1, "", relay.cut
             if reply.message.text and self._in_main(relay):
                 self.text = reply.message.text
-        except (Exception, Interrupt) as error:
+        except (Exception, Interrupt, NotStarted) as error:
             # The fault of a call that the program has given up says nothing of how the program ended.
             if relay.wanted or not isinstance(error, CallFailed | BrokenOff):
                 self._failed(outlet, error)
@@ -137,8 +138,7 @@ class Dispatcher:
             self.refused(str(error))
             outlet.refuse(error.status if isinstance(error, Refused) else 400, self.refusal)
         else:
-            if not isinstance(error, asyncio.CancelledError):
-                self._end(error)
+            self._end(error)
             self._turn_away(outlet)
 
     def _done(self, outlet: Outlet) -> None:

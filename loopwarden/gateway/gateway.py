@@ -21,6 +21,9 @@ from loopwarden.gateway.state import GatewayState
 from loopwarden.gateway.upstreams import Upstreams
 from loopwarden.settings import Settings
 
+MAX_CONCURRENCY = 256
+"""Unless the settings name another. A program has its own limit, and may give up on a request that queues."""
+
 
 class Gateway:
     """Puts another program's model calls under a run. Make it before the run starts or resumes.
@@ -33,6 +36,7 @@ class Gateway:
         self._state, self._upstreams = GatewayState(), Upstreams(self._settings)
         self._conversations = Conversations(self._state, self._settings.stuck_threshold)
         controller.attach("gateway", self._state)
+        controller.context.lowlevel.allow_in_flight(self._settings.max_concurrency or MAX_CONCURRENCY)
 
     def check(self, *formats: str) -> None:
         """Raise a UsageError unless a program that speaks one of these formats, or any, can be served."""
@@ -60,7 +64,7 @@ class Gateway:
             cancelled = False
             try:
                 yield Serving(dispatcher, key, address)
-            except asyncio.CancelledError:  # a pause or a cancel does not wait for a reply
+            except asyncio.CancelledError:  # the run waits for its calls no longer
                 cancelled = True
                 raise
             finally:

@@ -76,6 +76,7 @@ class Relay:
         """The provider has the request, so the call must be settled whatever the program does."""
         self.cut: Quote | None = None
         """The call's quote, if its reply ran into a cap that the budget had lowered."""
+        self._waited = 0.0
         self._last_result = shared.conversations.follow(self._ctx, self.conversation, request)
 
     def begin(self) -> None:
@@ -99,21 +100,17 @@ class Relay:
     async def run(self) -> Reply:
         """Raises CallFailed for a fault that is the program's to deal with, and else what the run must do."""
         self._shared.conversations.add_words(self.request)
-        waited = 0.0
-        while True:
-            try:
-                await self._heed_thresholds()
-                return await self._attempt(
-                    self._routes[self._ctx.lowlevel.first_available(list(self._routes))]
-                )
-            except Wait as wait:
-                if wait.seconds is None or (waited := waited + wait.seconds) > LONGEST_HELD:
-                    raise
-                if self.wanted:
-                    await self._ctx.lowlevel.sit_out(wait)
-                if self._outlet.begun or not self.wanted:
-                    self.conversation.unanswered = self._key
-                    raise BrokenOff(wait.detail) from None
+        return await self._ctx.lowlevel.with_retries(self._routes, self._attempt, self._sit_out)
+
+    async def _sit_out(self, wait: Wait) -> None:
+        self._waited += wait.seconds or 0
+        if wait.seconds is None or self._waited > LONGEST_HELD:
+            raise wait
+        if self.wanted:
+            await self._ctx.lowlevel.sit_out(wait)
+        if self._outlet.begun or not self.wanted:
+            self.conversation.unanswered = self._key
+            raise BrokenOff(wait.detail) from None
 
     async def _heed_thresholds(self) -> None:
         due, shared = self._ctx.lowlevel.due(), self._shared
@@ -128,6 +125,7 @@ class Relay:
             raise due
 
     async def _attempt(self, route: Route) -> Reply:
+        await self._heed_thresholds()
         request, state, most = self.request, self._shared.state, self._output_cap(route)
         # Programs make side calls in a conversation's name, and those must not displace its count.
         thread = digest(self.conversation.name, route.tariff.name, opening(request))

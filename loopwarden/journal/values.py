@@ -66,7 +66,7 @@ class Policy:
     on_escalate: OnEscalate = "ask"
     shared_budget: str | None = None
     cooldown: float = 2.0
-    max_errors: int = 3
+    max_errors: int | None = 3
     max_steps: int | None = None
     max_tokens: int | None = None
     max_tool_calls: int | None = None

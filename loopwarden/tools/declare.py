@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any, Literal, get_args
 
-from loopwarden.amounts import Amount, dollars, seconds
+from loopwarden.amounts import Amount, dollars, limit, seconds
 from loopwarden.errors import LoopwardenError, UsageError
 from loopwarden.messages import ToolSpec
 from loopwarden.tools.context import ToolContext
@@ -64,9 +64,7 @@ class Tool:
         self.handler = handler
         self.is_async = inspect.iscoroutinefunction(handler)
         self.effect = effect
-        self.timeout: float | Literal["unlimited"] | None = None
-        if timeout is not None:
-            self.timeout = "unlimited" if timeout == "unlimited" else seconds(timeout, f"{name}'s timeout")
+        self.timeout = limit(seconds)(timeout, f"{name}'s timeout")
         self.polling = polling
         self.approval = approval
         self.price = dollars(price, f"{name}'s price")

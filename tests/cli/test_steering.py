@@ -113,6 +113,7 @@ def test_a_second_signal_leaves_at_once_and_the_run_can_be_resumed(job):
 @pytest.mark.parametrize(
     "answer", [Answer("late", latency=600), Answer(status=503)], ids=["call", "cooldown"]
 )
+@pytest.mark.usefixtures("no_grace")
 def test_pause_and_cancel_reach_into_a_long_call_or_cooldown(job, verb, status, answer):
     with Provider([answer]) as server:
         process = job(server, "--cooldown", "1h")

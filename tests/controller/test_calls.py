@@ -266,6 +266,7 @@ def test_a_provider_that_takes_more_than_was_held_stops_the_run():
     assert (result.stop_reason, result.cost) == ("overspend", server.bill)
 
 
+@pytest.mark.usefixtures("no_grace")
 def test_a_pause_reaches_a_plain_callback_inside_its_call(home):
     with Provider([Answer("never read", latency=100), "back"]) as server:
         controller = once(lambda ctx: ctx.call(server.model(), "hello"), budget=1, home=home)

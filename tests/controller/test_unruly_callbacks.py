@@ -45,6 +45,7 @@ def test_a_hold_that_cannot_fit_inside_another_stops_the_run(monkeypatch):
 
 
 @pytest.mark.parametrize("how", ["cancel", "pause"])
+@pytest.mark.usefixtures("no_grace")
 def test_a_blocking_callback_that_outlives_its_run_gets_no_more_holds(how, home):
     loop, go_on, over, calls = Controller(100, home=home), threading.Event(), threading.Event(), []
 

@@ -248,7 +248,8 @@ def test_a_fallback_takes_the_request_while_the_model_is_down():
 
 
 @pytest.mark.parametrize(("act", "reason"), [("pause", Reason.PAUSED), ("cancel", Reason.CANCELLED)])
-def test_a_pause_or_a_cancel_does_not_wait_for_the_reply_and_charges_its_hold(act, reason):
+@pytest.mark.usefixtures("no_grace")
+def test_a_cancel_or_the_end_of_a_pauses_grace_cuts_the_call_and_charges_its_hold(act, reason):
     def script(seen):
         getattr(run.controller, act)()
         return Answer("Never", latency=600)
@@ -258,6 +259,17 @@ def test_a_pause_or_a_cancel_does_not_wait_for_the_reply_and_charges_its_hold(ac
         run.run()
     assert (run.result.stop_reason, run.value.status_code) == (reason, 400)
     assert run.result.cost_uncertain == run.of(ev.Held)[0].amount.cost
+
+
+def test_a_pause_lets_the_reply_arrive_and_sends_no_more():
+    def script(seen):
+        run.controller.pause()
+        return Answer("Yes", latency=0.2)
+
+    with Provider(script) as server:
+        run = Served(server, lambda serving: [post(serving, "chat", body("chat")) for _ in range(2)])
+        run.run()
+    assert (run.result.stop_reason, run.result.cost, server.count) == (Reason.PAUSED, server.bill, 1)
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -226,6 +226,7 @@ def test_live_runs_use_the_servers_model_and_demo_runs_none_of_its_things(home, 
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_grace")
 def test_stopping_the_server_parks_its_runs_and_answers_their_callers():
     replies = []
     with (

@@ -42,6 +42,7 @@ def test_a_result_is_remembered_across_a_restart_and_a_failure_leaves_it(page):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_grace")
 def test_a_run_of_another_process_is_watched_live_then_paused_resumed_and_cancelled(page, shared):
     slow = Answer("late", latency=600)
     with Provider([("calculate", {"expression": "6 * 7"}), slow, ("clock", {}), slow]) as provider:
@@ -69,6 +70,7 @@ def test_a_run_of_another_process_is_watched_live_then_paused_resumed_and_cancel
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_grace")
 def test_the_page_follows_a_run_again_once_its_server_is_back(page):
     env = {"LOOPWARDEN_TOKEN": "the-same"}
     with Provider([("clock", {}), Answer("late", latency=600), "finished"]) as provider:

@@ -15,7 +15,7 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMe
 from langchain_core.outputs import LLMResult
 from langgraph.errors import GraphBubbleUp
 
-from loopwarden.amounts import MONEY, ZERO, Amount
+from loopwarden.amounts import MONEY, ZERO, Amount, finite
 from loopwarden.controller.model_call import check_priced
 from loopwarden.guards import (
     REPLAYED,
@@ -109,8 +109,7 @@ class GuardHandler(BaseCallbackHandler):
     def reset(self) -> None:
         """Start the limits and the guards afresh."""
         budget, tokens, steps, timeout = (
-            values.limit(getattr(self._settings, name))
-            for name in ("budget", "max_tokens", "max_steps", "timeout")
+            finite(getattr(self._settings, name)) for name in ("budget", "max_tokens", "max_steps", "timeout")
         )
         self._cost, self._tokens, self._timing = ZERO, 0, False
         self._spend = BudgetGuard(tokens, None, budget) if budget or tokens else None

@@ -85,7 +85,7 @@ class GuardMiddleware(AgentMiddleware[GuardedState]):
     def before_agent(self, state: GuardedState, runtime: Any) -> Update:
         if earlier := self._runs.pop(state.get("loopwarden", {}).get("run_id", ""), None):
             earlier.controller.cancel("its thread went on with new input")
-        run = self._new_run(state, values.limit(self._settings.budget))
+        run = self._new_run(state, self._settings.budget)
         self._keep(run.controller.run_id, run)
         return {"loopwarden": {"run_id": run.controller.run_id}}
 
@@ -195,7 +195,7 @@ class GuardMiddleware(AgentMiddleware[GuardedState]):
             metadata=RunSpec(
                 "langchain", {}, (Need(Part.CODE, "its LangChain agent"),), continues
             ).to_metadata(),
-            **{name: values.limit(getattr(self._settings, name)) for name in _LIMITS},
+            **{name: getattr(self._settings, name) for name in _LIMITS},
         )
         guards = GuardRunner(self._guards, self._settings.stuck_threshold)
         return Invocation(controller, guards, self._price, self._output_cap)

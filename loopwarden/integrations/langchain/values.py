@@ -7,7 +7,6 @@ import json
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
@@ -54,10 +53,6 @@ def guard_makers(guards: Iterable[GuardMaker]) -> list[GuardMaker]:
     if not all(map(callable, makers)):
         raise UsageError("each conversation needs its own guards, so pass a class or lambda: LoopGuard(3)")
     return makers
-
-
-def limit(value: Any) -> Any:
-    return None if value == "unlimited" else value
 
 
 def visible(message: BaseMessage) -> Message:

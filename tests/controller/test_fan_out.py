@@ -1,0 +1,204 @@
+"""Many calls at once: how many are in flight, and what a pause or a kill then costs."""
+
+import asyncio
+import os
+import random
+import signal
+import subprocess
+import sys
+import threading
+from decimal import Decimal
+
+import pytest
+
+from loopwarden import Agent, State, UsageError, open_store
+from tests.controller.test_calls import once
+from tests.support.processes import until
+from tests.support.provider import Answer, Provider
+
+
+class Narrow:
+    """The script of a server that takes so many calls at once, and refuses any more."""
+
+    def __init__(self, places, seconds=0.02):
+        self.places, self.seconds = places, seconds
+        self.busy = self.peak = self.refused = 0
+
+    async def __call__(self, seen):
+        if self.busy >= self.places:
+            self.refused += 1
+            return Answer(status=429)
+        self.busy += 1
+        self.peak = max(self.peak, self.busy)
+        await asyncio.sleep(self.seconds)
+        self.busy -= 1
+        return seen.messages[0].text
+
+
+def gathered(model, calls, **options):
+    async def plan(ctx):
+        return await asyncio.gather(*(ctx.acall(model, f"q{n}") for n in range(calls)), **options)
+
+    return plan
+
+
+@pytest.mark.parametrize("calls", [200, pytest.param(2000, marks=pytest.mark.slow)])
+def test_gathered_calls_shrink_to_what_the_server_takes(calls):
+    with Provider(script := Narrow(8), price=(3, 15)) as server:
+        controller = once(gathered(server.model(), calls), budget=20, clock=None, cooldown=0.05)
+        result = controller.run()
+    assert (result.state, result.cost) == (State.COMPLETE, server.bill)
+    assert controller.context.plan == [f"q{n}" for n in range(calls)]
+    assert 0 < script.refused <= 8 + calls * 0.03
+
+
+def test_the_limit_grows_back_when_the_server_takes_more():
+    script = Narrow(1, seconds=0.005)
+
+    async def plan(ctx):
+        await gathered(model, 6)(ctx)
+        script.places = 99
+        await gathered(model, 130)(ctx)
+
+    with Provider(script) as server:
+        model = server.model()
+        assert once(plan, max_concurrency=3, clock=None, cooldown=0.02).run().state is State.COMPLETE
+    assert script.refused and script.peak == 3
+
+
+def test_children_share_their_parents_limit_on_calls_in_flight():
+    with Provider(script := Narrow(99)) as server:
+        child = Agent(server.model(), [])
+
+        async def plan(ctx):
+            await asyncio.gather(*(child.arun(f"q{n}", parent=ctx) for n in range(8)))
+
+        assert once(plan, max_concurrency=2).run().state is State.COMPLETE
+    assert (server.count, script.peak) == (8, 2)
+
+
+def test_a_limit_of_no_calls_is_refused():
+    with pytest.raises(UsageError, match="max_concurrency must be at least 1"):
+        once(print, max_concurrency=0)
+
+
+def test_an_outage_is_not_tried_by_every_call_in_the_queue():
+    with Provider(lambda _: Answer(status=503)) as server:
+        result = once(gathered(server.model(), 300), max_concurrency=4, model_retries=2).run()
+    assert (result.stop_reason, server.count <= 4 * 3 + 4) == ("outage", True)
+
+
+@pytest.mark.parametrize(
+    ("calls", "swallowing"), [(60, False), (60, True), pytest.param(2000, False, marks=pytest.mark.slow)]
+)
+def test_after_a_pause_at_any_moment_the_cost_is_the_bill(calls, swallowing, home):
+    moment, script = random.Random(calls + swallowing).randrange(calls - 20), Narrow(8)
+
+    def pausing(seen):
+        if seen.number == moment:
+            controller.pause()
+        return script(seen)
+
+    with Provider(pausing, price=(3, 15)) as server:
+        plan = gathered(server.model(), calls, return_exceptions=swallowing)
+        controller = once(plan, budget=20, home=home, clock=None, cooldown=0.05)
+        paused = controller.run()
+        assert (paused.stop_reason, paused.cost, paused.cost_uncertain) == ("paused", server.bill, 0)
+        assert controller.run().cost == server.bill
+    assert controller.context.plan == [f"q{n}" for n in range(calls)]
+    assert server.count - script.refused == calls
+
+
+def test_a_pause_lets_the_calls_of_children_finish(home):
+    def script(seen):
+        if seen.number == 3:
+            controller.pause()
+        return Answer("done", latency=0.3)
+
+    with Provider(script, price=(3, 15)) as server:
+        child = Agent(server.model(), [])
+
+        async def plan(ctx):
+            await asyncio.gather(*(child.arun(f"q{n}", parent=ctx) for n in range(4)))
+
+        controller = once(plan, budget=20, home=home)
+        assert (controller.run().stop_reason, controller.result.cost) == ("paused", server.bill)
+        assert (controller.run().state, server.count) == (State.COMPLETE, 4)
+
+
+@pytest.mark.parametrize("ends_the_wait", ["its time", "a cancel"])
+def test_a_pause_does_not_wait_for_ever(ends_the_wait, monkeypatch):
+    monkeypatch.setenv("LOOPWARDEN_PAUSE_GRACE", "50ms" if ends_the_wait == "its time" else "1h")
+
+    def script(seen):
+        controller.pause()
+        if ends_the_wait == "a cancel":
+            threading.Timer(0.1, controller.cancel).start()
+        return Answer("never read", latency=1000)
+
+    with Provider(script) as server:
+        controller = once(lambda ctx: ctx.call(server.model(), "hello"), budget=1)
+        result = controller.run()
+    assert result.stop_reason == ("paused" if ends_the_wait == "its time" else "cancelled")
+    assert result.cost == result.cost_uncertain > 0
+
+
+FAN_OUT = """
+import asyncio, sys
+from loopwarden import Controller
+from loopwarden.models import HttpModel, Price
+
+model = HttpModel("compatible:test", base_url=sys.argv[2], price=Price(3, 15))
+controller = Controller(sys.argv[3], home=sys.argv[1], run_id="fan", on_escalate="continue")
+
+async def own(ctx):
+    async with ctx.reserve("0.12"):
+        print("held", flush=True)
+        await asyncio.sleep(600)
+
+@controller.on_enter_plan
+async def plan(ctx):
+    await asyncio.gather(*(own(ctx) if "own" in sys.argv else ctx.acall(model, f"q{n}") for n in range(200)))
+
+controller.run()
+"""
+
+
+def fan_out(home, server, *words):
+    command = [sys.executable, "-c", FAN_OUT, home, server.url, *words]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("calls", ["model", "own"])
+def test_a_kill_leaves_at_least_half_of_the_budget(home, calls):
+    store = open_store(home)
+    with Provider(lambda _: Answer("never read", latency=1000)) as server:
+        with fan_out(home, server, "1", calls) as process:
+            until(lambda: store.runs() and store.run("fan").held > Decimal("0.45"))
+            threading.Event().wait(0.5)  # for any hold too many
+            process.kill()
+        assert Decimal("0.45") < store.run("fan").result.cost <= Decimal("0.5")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("presses", [1, 2])
+def test_ctrl_c_lets_the_calls_finish_and_a_second_cuts_them(home, presses):
+    release = threading.Event()
+
+    async def script(seen):
+        while not release.is_set():
+            await asyncio.sleep(0.01)
+        return "done"
+
+    with Provider(script, price=(3, 15)) as server, fan_out(home, server, "20") as process:
+        until(lambda: server.count == 16)
+        for _ in range(presses):
+            os.kill(process.pid, signal.SIGINT)
+            threading.Event().wait(0.5)
+        if presses == 1:
+            release.set()
+        assert b"KeyboardInterrupt" in process.communicate(timeout=40)[1]
+    result = open_store(home).run("fan").result
+    assert (server.count, result.cost_uncertain > 0) == (16, presses == 2)
+    assert result.cost == server.bill or presses == 2
