@@ -8,7 +8,6 @@ If it is too large for that, it is read-only.
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import json
 import logging
 import os
@@ -23,7 +22,7 @@ from typing import NamedTuple
 from loopwarden.log import log
 from loopwarden.processes import bubblewrap
 from loopwarden.processes.bubblewrap import Mount
-from loopwarden.processes.paths import entries_under, real, remove_tree
+from loopwarden.processes.paths import entries_under, name_for, real, remove_tree
 
 _FICLONE = 0x40049409
 
@@ -101,7 +100,7 @@ class Layers:
         return mounts
 
     def _own(self, layer: Layer) -> Path:
-        return self._state / hashlib.sha256(os.fsencode(layer.folder)).hexdigest()[:16]
+        return self._state / name_for(layer.folder)
 
     def _list_of_copied(self, layer: Layer) -> Path:
         return self._own(layer).with_suffix(".json")

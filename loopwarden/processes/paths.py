@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
 import shutil
 import stat
@@ -15,6 +16,11 @@ _MOST_LINKS = 40  # as in Linux
 def real(path: str | Path) -> Path:
     """Unlike `Path.resolve`, it does not fail on a loop of links."""
     return Path(os.path.realpath(path))
+
+
+def name_for(path: Path) -> str:
+    """A short file name that stands for this path."""
+    return hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
 
 
 def program(name: str, project: Path) -> str | None:

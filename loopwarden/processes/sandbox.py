@@ -19,7 +19,7 @@ from loopwarden.processes import bubblewrap, toolchains
 from loopwarden.processes.bubblewrap import Mount
 from loopwarden.processes.layers import MOST_OF_A_CACHE, MOST_OF_A_PROJECT, NOTHING, Layer, Layers, Way
 from loopwarden.processes.mounts import Mounts
-from loopwarden.processes.paths import links_on_the_way, real, steps
+from loopwarden.processes.paths import links_on_the_way, name_for, real, steps
 from loopwarden.processes.ports import forwarding, relay
 from loopwarden.processes.tool_settings import tool_settings
 from loopwarden.processes.toolchains import Kind
@@ -31,6 +31,13 @@ _TMP = Path("/tmp")
 _KERNELS = (Path("/dev"), Path("/proc"))
 _EMPTY = {"/dev": Mount("dev"), "/proc": Mount("proc"), "/run": Mount("tmpfs"), "/var/tmp": Mount("tmpfs")}
 _NAMED_PATH = re.compile(r"""(?<![\w./])(?:\.\.|~)?/[^\s'";&|<>():]+""")
+_OFFLINE = {
+    "UV_OFFLINE": "1",
+    "CARGO_NET_OFFLINE": "true",
+    "PIP_RETRIES": "0",
+    "npm_config_prefer_offline": "true",
+    "npm_config_fetch_retries": "0",
+}
 _WITHOUT_OVERLAY = {
     Kind.TOOLCHAIN: (NOTHING, Way.READ_ONLY),
     Kind.PACKAGES: (MOST_OF_A_CACHE, Way.READ_ONLY),
@@ -66,6 +73,8 @@ class Access:
     """Ports on the sandbox's own loopback, each with the Unix socket that it leads to."""
     programs: Collection[str] = ()
     """These are readable, with the installations around them."""
+    own: Collection[Path] = ()
+    """Folders that start empty and last for the run. Only commands that name them see what is in them."""
     hidden: Collection[str | Path] = ()
     read_only: Collection[str | Path] = ()
     readable: Mapping[Path, Path] = field(default_factory=dict)
@@ -95,7 +104,10 @@ class Sandbox:
             if not any(layer.folder in folder.parents for layer in layers):
                 layers.append(Layer(folder, self._own(folder), *_WITHOUT_OVERLAY[layered[folder]]))
         self._layers = Layers(self._project, self._state / "layers", layers, self._hidden)
-        self._lasting = self._lasting_mounts(self._write_settings(env))
+        files = dict(tool_settings(env, self._home))
+        self._lasting = self._lasting_mounts(self._tool_homes(env))
+        self._write_settings(files)
+        self._offline = self._offline_options(env, files.values())
 
     def shows_through(self, layer: str) -> bool:
         ways = {each.folder: way for each, way in self._layers.ways.items()}
@@ -131,7 +143,7 @@ class Sandbox:
             self._own_home.chmod(stat.S_IRWXU)
             mounts.clear_the_ways([self._state])
             options = ["--remount-ro", "/", "--chdir", str(self._project), "--setenv", "TMPDIR", str(_TMP)]
-            options += ["--share-net"] if network else []
+            options += ["--share-net"] if network else self._offline
             yield [*bubblewrap.command(self._project, mounts, options), *forwarder]
 
     def _lasting_mounts(self, tool_homes: Collection[Path]) -> Mounts:
@@ -165,6 +177,10 @@ class Sandbox:
             each for path in access.programs for each in toolchains.installation(Path(path), self._home)
         ]
         self._show(mounts, [each for each in programs if self._is_apart(real(each))])
+        for place in access.own:
+            (folder := self._state / "own" / name_for(place)).mkdir(parents=True, exist_ok=True)
+            folder.chmod(stat.S_IRWXU)
+            mounts[place] = Mount("bind", folder)
         mounts |= {
             place: Mount("bind", source) for place, source in {**view.writable, **access.writable}.items()
         }
@@ -235,25 +251,35 @@ class Sandbox:
             return self._own_home / path.relative_to(self._home)
         return self._state / "elsewhere" / path.relative_to("/")
 
-    def _write_settings(self, env: Mapping[str, str]) -> list[Path]:
-        """Returns the tools' folders outside the home. Like the home, each is the run's own."""
-        moved = [real(env[name]) for name in toolchains.MOVED_BY if os.path.isabs(env.get(name, ""))]
-        whole = {*map(real, self._shown)}
-        folders = [
-            folder
-            for folder in moved
-            if self._is_apart(folder) and not folder.is_relative_to(self._home) and folder not in whole
-        ]
-        folders = [folder for folder in folders if not any(other in folder.parents for other in folders)]
+    def _tool_homes(self, env: Mapping[str, str]) -> list[Path]:
+        """The folders outside the home in which tools keep their files. Each is the run's own too."""
+        moved = {real(env[name]) for name in toolchains.MOVED_BY if os.path.isabs(env.get(name, ""))}
+        moved = {each for each in moved - {*map(real, self._shown)} if self._is_apart(each)}
+        folders = [each for each in moved if not {self._home, *moved}.intersection(each.parents)]
         for folder in folders:
             self._own(folder).mkdir(parents=True, exist_ok=True)
-        for file, text in tool_settings(env, self._home):
+        return folders
+
+    def _write_settings(self, files: Mapping[Path, str]) -> None:
+        for file, text in files.items():
             own = self._own(real(file.parent) / file.name)
-            if real(own) == own and not own.exists():
+            if real(own) == own and not os.path.exists(own):
                 with contextlib.suppress(FileExistsError, NotADirectoryError, PermissionError):
                     own.parent.mkdir(parents=True, exist_ok=True)
                     own.write_text(text, "utf-8")
-        return folders
+
+    def _offline_options(self, env: Mapping[str, str], settings: Collection[str]) -> list[str]:
+        """With no network, package managers must make do with their caches, unless a mirror is in reach."""
+        said = "\n".join([*(env[name] for name in env.keys() - set(self._settings.env)), *settings])
+        if any(f":{port}" in said for port in self._settings.allow_port):
+            return []
+        variables = dict(_OFFLINE)
+        empty = {layer.folder for layer, way in self._layers.ways.items() if way is Way.EMPTY}
+        if empty.intersection(map(real, toolchains.places(".cache/uv", env, self._home))):
+            variables["UV_NO_SYNC"] = "1"  # it would build the copy again, and has nothing to do it with
+        return [
+            word for name in variables.keys() - env.keys() for word in ("--setenv", name, variables[name])
+        ]
 
 
 def gpu_devices() -> list[str]:

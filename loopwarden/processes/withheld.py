@@ -21,7 +21,9 @@ _NOT_SET = re.compile(
 )
 _REFUSED = re.compile(r"connection refused|ECONNREFUSED|(could not|couldn't|can't|failed to) connect", re.I)
 _NO_NETWORK = re.compile(
-    r"failure in name resolution|could not resolve host|network is unreachable|EAI_AGAIN|UnknownHost", re.I
+    r"failure in name resolution|could not resolve host|network is unreachable|EAI_AGAIN|UnknownHost"
+    r"|network (connectivity is|was) disabled|offline mode|--offline",
+    re.I,
 )
 _NO_GPU = re.compile(r"CUDA|GPU|NVIDIA|ROCm", re.I)
 _LISTENING = "0A"

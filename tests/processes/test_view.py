@@ -167,6 +167,12 @@ def test_a_path_to_read_that_does_not_exist_is_refused(machine):
         vet(machine.project, Settings(read="~/typo"))
 
 
+def test_package_managers_work_offline_unless_a_mirror_is_in_reach(machine, monkeypatch):
+    monkeypatch.setenv("UV_INDEX_URL", "http://localhost:3141/simple")
+    settings = [{}, {"allow_port": 5432}, {"allow_port": 3141}, {"allow_network": True}]
+    assert [machine.session(each)("echo $UV_OFFLINE") for each in settings] == ["1", "1", "", ""]
+
+
 def test_only_the_variables_that_tools_need_are_passed(machine, monkeypatch):
     needed = {"LC_TIME": "C", "RUSTFLAGS": "-g", "PIP_INDEX_URL": "https://mirror.test/simple", "NAMED": "1"}
     secret = {
