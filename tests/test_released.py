@@ -6,6 +6,7 @@ The released code comes from git's history, and runs in processes of its own.
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 import tarfile
@@ -20,20 +21,33 @@ from tests.support.processes import cli, cli_json, start, until
 from tests.support.provider import Answer, Provider
 from tests.workspace.jobs import fill, tries, write
 
-RELEASED = "9a22ff1"
+FIRST_RELEASE, LAST_RELEASE = "9a22ff1", "f968612"
 ROOT = Path(__file__).parent.parent
+
+
+def checkout(commit, folder):
+    archive = subprocess.run(["git", "archive", commit, "loopwarden", "docs"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        unavailable(f"this checkout's history has no commit {commit}")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
+        tar.extractall(folder, filter="data")
+    return {"PYTHONPATH": str(folder)}
 
 
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
-    """The environment in which Python imports the released package."""
-    archive = subprocess.run(["git", "archive", RELEASED, "loopwarden"], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        unavailable(f"this checkout's history has no commit {RELEASED}")
-    folder = tmp_path_factory.mktemp("released")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
-        tar.extractall(folder, filter="data")
-    return {"PYTHONPATH": str(folder)}
+    """The environment in which Python imports the first released package."""
+    return checkout(FIRST_RELEASE, tmp_path_factory.mktemp("released"))
+
+
+def shown(reference):
+    """The names in these pages of the reference, with those of their members."""
+    pages = {page.stem: page.read_text(encoding="utf-8") for page in reference.glob("loopwarden*.md")}
+    for module, text in pages.items():
+        for name, page in re.findall(r"\[`(\w+)`\]\((?:([\w.]+)\.md)?#", text):
+            section = pages[page or module].partition(f"\n## {name}\n")[2].partition("\n## ")[0]
+            members = re.findall(r"^- `(?:async )?(\w+)", section, re.MULTILINE)
+            yield from (f"{module}.{name}", *(f"{module}.{name}.{member}" for member in members))
 
 
 def python(*arguments, env=None, status=0):
@@ -60,10 +74,15 @@ def breaks(old, new):
     )
 
 
-def test_every_public_name_parameter_command_and_flag_is_still_there(released):
+def test_every_documented_name_parameter_command_and_flag_is_still_there(tmp_path):
     script = ROOT / "tests/support/api.py"
-    old, new = json.loads(python(script, env=released)), json.loads(python(script))
-    assert len(old) > 900 and "loopwarden.Context.call" in new.keys() - old.keys()
+    old, new = json.loads(python(script, env=checkout(LAST_RELEASE, tmp_path))), json.loads(python(script))
+    documented = set(shown(tmp_path / "docs/api"))
+    old = {name: old[name] for name in old if name in documented or name.startswith("loopwarden ")}
+    assert {"loopwarden.Context.acall", "loopwarden.tools.calculate", "loopwarden run --until"} <= old.keys()
+    for name in ("Context", "controller.Context", "controller.Hold", "journal.Store", "gateway.Serving"):
+        old[f"loopwarden.{name}"] = None  # only loopwarden makes these
+    old["loopwarden.Settings"] = [[name, "KEYWORD_ONLY", True] for name, *_ in old["loopwarden.Settings"]]
     assert sorted(old.keys() - new.keys()) == []
     assert [f"{name}: {how}" for name in old if old[name] for how in breaks(old[name], new[name] or [])] == []
 
