@@ -59,7 +59,7 @@ def main():
         model = (
             f"--model compatible:writer --base-url http://127.0.0.1:{server.server_port} --price 0,{PRICE}"
         )
-        flags = [*model.split(), "--budget", "1", "--on-escalate", "continue"]
+        flags = [*model.split(), "--budget", "1"]
         print("\nAny program under a cap, with a STAND-IN provider at a made-up price.")
         print(f"$ loopwarden wrap {shlex.join(flags)} -- python runaway.py", flush=True)
         command = [sys.executable, "-m", "loopwarden", "wrap", *flags, "--home", folder]

@@ -10,6 +10,7 @@ from loopwarden.agent import Agent, Extension
 from loopwarden.agent.resume import changed
 from loopwarden.agent.session import Parts, cancel_with
 from loopwarden.errors import UsageError
+from loopwarden.headers import storable_header
 from loopwarden.integrations.mcp_address import anchored
 from loopwarden.journal import Home, Result, RunSpec, open_store
 from loopwarden.journal.spec import Need, Part
@@ -72,9 +73,17 @@ def other_folder(spec: RunSpec) -> Path | None:
     return folder if folder and folder.is_dir() and not folder.samefile(".") else None
 
 
-def restored_urls(spec: RunSpec, urls: Sequence[str]) -> dict[str, Any]:
-    """The change that gives a run these notification URLs, if its own were secret and so not stored."""
-    return {"notify": urls} if urls and any(MASK in url for url in spec.settings.get("notify", ())) else {}
+def restored_secrets(spec: RunSpec, own: Settings, model: str | None = None) -> dict[str, Any]:
+    """The changes that give a run what was secret and so not stored, from our `own` settings.
+
+    Headers are for one provider, so they are not given to a run that goes on with another's `model`.
+    """
+    stored = Settings().updated(spec.settings)
+    stored = stored.for_model(model or stored.model)
+    changes = {"notify": own.notify} if own.notify and any(MASK in url for url in stored.notify) else {}
+    if own.header != stored.header == tuple(map(storable_header, own.header)):
+        changes["header"] = own.header
+    return changes
 
 
 def rebuild(run_id: str, *, home: Home | None = None, **changes: Any) -> Agent:

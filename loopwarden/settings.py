@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 from loopwarden.amounts import Unlimited, count, dollars, exact, limit, seconds
 from loopwarden.errors import UsageError
+from loopwarden.headers import header_lines, storable_header
 from loopwarden.masking import masked, scheme_only
 
 Parser = Callable[[Any, str], Any]
@@ -267,6 +268,9 @@ class Settings:
     max_concurrency: int | None = _of_model(
         None, _at_least(1, count), "N",
         "The most model calls in flight at once. The default is 16, or 256 for an outside program.")
+    header: tuple[str, ...] = _of_model(
+        (), header_lines, "'NAME: VALUE'",
+        "Add this header to each model call. ${NAME} in its value is read from the environment.")
     # fmt: on
 
     def __post_init__(self) -> None:
@@ -285,16 +289,17 @@ class Settings:
         return Settings(**vars(self) | {known_name(key, OPTIONS): value for key, value in values.items()})
 
     def for_model(self, model: str) -> Settings:
-        """A copy for another model, without the old one's price, window, thinking or provider's address."""
+        """A copy for another model, without the old one's price, window, thinking, address or headers."""
         model = _model(model, "model")
         stale = [] if model == self.model else ["price", "context_window", "thinking"]
-        stale += [] if model.partition(":")[0] == self.model.partition(":")[0] else ["base_url"]
+        stale += [] if model.partition(":")[0] == self.model.partition(":")[0] else ["base_url", "header"]
         return self.updated({"model": model} | dict.fromkeys(stale))
 
     def to_dict(self) -> dict[str, Any]:
         """The values that are not the defaults, as JSON data that `updated` reads back."""
         values = vars(self) | {"mcp": tuple(map(masked, self.mcp))}
         values["notify"] = tuple(map(scheme_only, self.notify))
+        values["header"] = tuple(map(storable_header, self.header))
         named = {name for name in values if isinstance(DEFAULTS[name], _Unnamed) and self.names(name)}
         return {
             name: _stored(value) for name, value in values.items() if value != DEFAULTS[name] or name in named
@@ -316,7 +321,7 @@ CHANGEABLE = (
 WRAP_SETTINGS = tuple(
     name
     for name, option in OPTIONS.items()
-    if name in ("max_tokens", "max_tool_calls", "timeout", "stuck_threshold", "otel")
+    if name in ("max_tokens", "max_tool_calls", "timeout", "stuck_threshold", "otel", "env")
     or (
         option.group in ("Model", "Money", "Unattended runs") and name not in ("system", "thinking", "stream")
     )

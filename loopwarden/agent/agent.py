@@ -340,6 +340,7 @@ def model_for(settings: Settings) -> Model:
     return HttpModel(
         settings.model,
         base_url=settings.base_url,
+        headers=settings.header,
         price=settings.price and Price(*settings.price),
         stream=settings.stream,
         thinking=thinking,

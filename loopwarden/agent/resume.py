@@ -26,7 +26,7 @@ _CARRIED = {
     "tool_timeout",
     "max_tool_output",
 } - {"model"}
-OF_THE_MODEL = {"base_url", "price", "stream", "thinking", "request_timeout"}
+OF_THE_MODEL = {"base_url", "header", "price", "stream", "thinking", "request_timeout"}
 """The settings that a model is built from, beside its name and window."""
 _BUDGET = {"budget", "budget_unit"}
 

@@ -49,7 +49,9 @@ def run(
 @setting_flags(
     *WRAP_SETTINGS,
     model="Send every request to this model, whichever it names.",
-    max_output_tokens="The most tokens in one reply, thinking included. [default: 16384]",
+    max_output_tokens="The most tokens in one reply. If unset, a request's own cap is kept. [default: 16384]",
+    on_escalate="What to do when a call could pass 95% of the budget: continue or stop. [default: continue]",
+    env="Give the command this variable, even if it is a provider's key or comes from .env.",
 )
 def wrap(
     command: Annotated[
@@ -141,7 +143,7 @@ def resume(
         return report(resume_on_workers(store, run_id, flags), as_json=as_json, home=home)
     flags = _enter_folder(store.spec(run_id), flags)
     with stdout_set_aside():
-        agent = service.rebuild(run_id, home=store, **_urls(store.spec(run_id)) | flags)
+        agent = service.rebuild(run_id, home=store, **_secrets(store.spec(run_id), flags) | flags)
     begin = partial(agent.resume, run_id, say=words, **flags)
     return drive(agent, begin, as_json=as_json, verbose=verbose, home=home)
 
@@ -171,7 +173,7 @@ def continue_(
     store = open_store(home, create=False)
     flags = _enter_folder(store.spec(source), flags)
     with stdout_set_aside():
-        agent = service.successor(source, home=store, **_urls(store.spec(source)) | flags)
+        agent = service.successor(source, home=store, **_secrets(store.spec(source), flags) | flags)
     budget = agent.settings.budget if "budget" in flags else None
     return drive(
         agent,
@@ -182,12 +184,12 @@ def continue_(
     )
 
 
-def _urls(spec: RunSpec) -> dict[str, Any]:
-    """Secret notification URLs are not stored, so they come from the environment or the config file again."""
+def _secrets(spec: RunSpec, flags: dict[str, Any]) -> dict[str, Any]:
+    """Secret URLs and headers are not stored, so they come from the environment or the config file again."""
     from loopwarden import config, service
 
     with contextlib.suppress(UsageError):  # a mistake in another key must not keep a run from going on
-        return service.restored_urls(spec, config.load({}).notify)
+        return service.restored_secrets(spec, config.load({}), flags.get("model"))
     return {}
 
 

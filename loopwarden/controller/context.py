@@ -23,6 +23,7 @@ from loopwarden.fsm import State
 from loopwarden.guards import Verdict
 from loopwarden.journal import Event, Question, Reason, Result, Store
 from loopwarden.journal import events as ev
+from loopwarden.journal.state import REMARK
 from loopwarden.models.base import Model
 from loopwarden.tools import Tool
 
@@ -289,10 +290,11 @@ class Context:
             raise Stop(Reason.STUCK if stuck else Reason.GUARD, evidence)
 
     def remark(self, words: str) -> None:
-        """From a closing callback, add to the words that say why the run has stopped or parked."""
-        if why := self._fold.stopping or self._fold.waiting:
-            facts: dict[str, Any] = vars(why) | {"detail": "; ".join(filter(None, [why.detail, words]))}
-            self._recorder.record(type(why)(**facts))
+        """From a closing callback, add these words to the result's `detail`."""
+        why = self._fold.stopping or self._fold.waiting
+        detail = "; ".join(filter(None, [why.detail if why else self._fold.remark, words]))
+        facts: dict[str, Any] = vars(why) | {"detail": detail} if why else {}
+        self._recorder.record(type(why)(**facts) if why else ev.Noted(REMARK, {"words": detail}))
 
     def record(self, event: Event) -> None:
         """Add an event, such as `Noted(name, data)`. It is durable from the next commit."""

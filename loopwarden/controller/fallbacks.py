@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from loopwarden.errors import UsageError
 from loopwarden.models import HttpModel, Model
+from loopwarden.models.prices import IF_NEW
 from loopwarden.models.profiles import PROFILES, split
 from loopwarden.text import brief
 
@@ -68,7 +69,7 @@ def listed(given: Fallback) -> tuple[str | Model, ...]:
 
 def _checked(model: Model) -> Model:
     if model.rates(0) is None:
-        why = getattr(model, "unbounded", "") or f"no price is known for the fallback {model.name}"
+        why = getattr(model, "unbounded", "") or f"no price is known for the fallback {model.name} ({IF_NEW})"
         raise UsageError(
             f"{why}; a fallback needs a listed price, unless it has the first model's provider "
             "and so can share its --price"

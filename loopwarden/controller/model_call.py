@@ -15,6 +15,7 @@ from loopwarden.errors import UsageError
 from loopwarden.journal import Reason
 from loopwarden.journal import events as ev
 from loopwarden.models.base import CallFailed, Model, ModelError, Priced, Rates, Reply, Request
+from loopwarden.models.prices import IF_NEW
 
 WHOLE_REPLY = 1024
 LEAST_REPLY = 256
@@ -28,7 +29,8 @@ def check_priced(model: Priced) -> None:
     if model.rates(0) is None:
         raise UsageError(
             f"no price is known for {model.name}, so a dollar cap cannot be kept; "
-            "give its price in dollars per million tokens, as --price IN,OUT or price=(IN, OUT)"
+            "give its price in dollars per million tokens, as --price IN,OUT or price=(IN, OUT); "
+            f"or {IF_NEW}"
         )
 
 

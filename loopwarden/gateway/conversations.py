@@ -9,18 +9,27 @@ from typing import Literal, NamedTuple
 
 from loopwarden.budget import Spend
 from loopwarden.controller import Context, Stop
-from loopwarden.gateway.parts import Part, digest, without_noise
+from loopwarden.gateway.parts import Part, Refused, digest, without_noise
 from loopwarden.gateway.request import ProgramRequest
 from loopwarden.gateway.state import GatewayState, addition, remember
-from loopwarden.guards.base import REPLAYED
+from loopwarden.guards.base import REPLAYED, Verdict
 from loopwarden.guards.calls import call_key
 from loopwarden.guards.runner import GuardRunner, Observation
+from loopwarden.journal import events as ev
 from loopwarden.messages import ToolCall
 from loopwarden.tools import Outcome
 
 _NAMING_HEADERS = ("x-claude-code-session-id", "x-claude-code-agent-id", "thread-id", "x-session-id")
 _MOST_FOLLOWED = 256
 _UNIQUE_ID = 16
+
+
+class Looped(Refused):
+    """This conversation has been stopped, and the program's others go on."""
+
+    def __init__(self, conversation: Conversation) -> None:
+        super().__init__(f"this conversation was stopped: {conversation.stopped}")
+        self.conversation = conversation
 
 
 @dataclass
@@ -34,6 +43,9 @@ class Conversation:
     """How many replies' results the guards have seen."""
     unanswered: str = ""
     """The key of a call that broke off. The program's next try is the same call, with the same retries."""
+    replies: int = 0
+    stopped: str = ""
+    """The evidence of the loop for which it was stopped."""
 
 
 class _Result(NamedTuple):
@@ -50,8 +62,11 @@ class _Result(NamedTuple):
 
 
 class Conversations:
-    def __init__(self, state: GatewayState, stuck_threshold: int | Literal["unlimited"]) -> None:
-        self._state, self._stuck_threshold = state, stuck_threshold
+    def __init__(
+        self, state: GatewayState, stuck_threshold: int | Literal["unlimited"], *, independent: bool
+    ) -> None:
+        """A loop stops the whole run, unless the conversations are `independent`."""
+        self._state, self._stuck_threshold, self._independent = state, stuck_threshold, independent
         self._followed: dict[str, Conversation] = {}
 
     def find(self, request: ProgramRequest, key: str) -> Conversation:
@@ -70,6 +85,10 @@ class Conversations:
 
     def follow(self, ctx: Context, conversation: Conversation, request: ProgramRequest) -> str:
         """Record the request's new tool results and judge them. Names the last, if words may follow it."""
+        if conversation.stopped and conversation.opening == opening(request):
+            raise Looped(conversation)
+        if request.has_tools:  # its first request may have been a side call, or it may have been compacted
+            conversation.opening = opening(request)
         results = list(_results(request.parts))
         latest = [each for each in results if each.turn == results[-1].turn]
         # A sub-agent may begin with a copy of its parent's history, whose results are the parent's.
@@ -107,6 +126,10 @@ class Conversations:
         for each in new:
             guards.observe(_observation(each, conversation.turns))
         for objection in guards.objections():
+            if objection.verdict is Verdict.STOP and self._independent:
+                conversation.stopped = objection.evidence
+                ctx.record(ev.GuardHit(objection.guard, "stop", objection.evidence, (ctx.cycle,)))
+                raise Looped(conversation)
             ctx.flag(objection.guard, objection.verdict, objection.evidence, [ctx.cycle])
             ctx.record(addition(new[-1].name, f"{objection.evidence} Change your approach, or finish."))
 

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Literal
 from loopwarden.gateway.parts import Part, Refused, Role, call_of, digest, seal_of, unbounded
 from loopwarden.models.formats.wire import Draft, dig, dumps
 from loopwarden.models.profiles import Json
+from loopwarden.models.terms import is_hosted
 from loopwarden.text import brief
 
 FormatName = Literal["messages", "responses", "chat"]
@@ -35,10 +36,9 @@ class Dialect(ABC):
     caps: ClassVar[tuple[str, ...]]
     """The names of the output cap."""
     fields: ClassVar[str]
-    """Further fields whose size bounds their cost, beyond those that `models.extra` knows to be safe."""
+    """Further fields whose size bounds their cost, beyond those that `models.terms` knows."""
     out_of_budget: ClassVar[int] = 400
     """The status of a refusal that this format's programs do not retry."""
-    _built_in_tools: ClassVar[str] = ""
 
     @abstractmethod
     def parts(self, body: Json) -> Iterator[Part]:
@@ -49,14 +49,12 @@ class Dialect(ABC):
         allowance = 0
         for tool in tools or ():
             kind = tool.get("type") or "custom"
-            runs_at = tool.get("execution") or dig(tool, "environment", "type")
-            hosted = runs_at not in ("client", "local") and bool(runs_at or kind == "tool_search")
+            if is_hosted(tool):
+                raise unbounded(f"the hosted tool {brief(kind, 40)}", "turn it off in the program")
             if kind == "namespace":
                 allowance += self.tools_allowance(tool["tools"])
-            elif re.fullmatch(self._built_in_tools, kind) and not hosted:
-                allowance += _BUILT_IN_TOOL
             elif kind not in ("function", "custom"):
-                raise unbounded(f"the hosted tool {brief(kind, 40)}", "turn it off in the program")
+                allowance += _BUILT_IN_TOOL
         return allowance
 
     def has_tools(self, body: Json) -> bool:
@@ -86,10 +84,8 @@ class Dialect(ABC):
 class Messages(Dialect):
     name = "messages"
     caps = ("max_tokens",)
-    fields = "system cache_control context_management output_format output_config diagnostics"
-    fields += " thinking.block_binding"
+    fields = "system output_format output_config diagnostics"
     out_of_budget = 402
-    _built_in_tools = r"(bash|text_editor|computer|memory)_\d+"
     _ERRORS: ClassVar = {
         401: "authentication_error",
         402: "billing_error",
@@ -99,9 +95,6 @@ class Messages(Dialect):
     }
 
     def parts(self, body: Json) -> Iterator[Part]:
-        for edit in dig(body, "context_management", "edits") or ():
-            if not edit["type"].startswith("clear_"):  # the others call the model again
-                raise unbounded(f"the context edit {brief(edit['type'], 40)}")
         Part.of("system", 0, {}, body.get("system"))  # for what it refuses
         for place, message in enumerate(body["messages"]):
             role, content = _ROLES[message["role"]], message["content"]
@@ -163,8 +156,7 @@ class Responses(Dialect):
     name = "responses"
     history = "input"
     caps = ("max_output_tokens",)
-    fields = "instructions text client_metadata max_tool_calls reasoning.generate_summary"
-    _built_in_tools = "local_shell|shell|apply_patch|tool_search"
+    fields = "instructions text client_metadata max_tool_calls"
     _CALL = r"(function|custom_tool|local_shell|shell|apply_patch|tool_search)(_call|(_call)?_output)"
 
     def parts(self, body: Json) -> Iterator[Part]:
@@ -219,7 +211,7 @@ class Responses(Dialect):
 class Chat(Dialect):
     name = "chat"
     caps = ("max_completion_tokens", "max_tokens")
-    fields = "response_format n modalities"
+    fields = "response_format"
 
     def parts(self, body: Json) -> Iterator[Part]:
         if body.get("n") not in (None, 1):

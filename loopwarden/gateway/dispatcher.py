@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from loopwarden.budget import Quote
 from loopwarden.controller import Interrupt, Stop, Wait
 from loopwarden.controller.interrupts import NotStarted
 from loopwarden.errors import StoreError, UsageError
+from loopwarden.gateway.conversations import Conversation, Looped
 from loopwarden.gateway.outlet import Outlet
 from loopwarden.gateway.parts import Refused
 from loopwarden.gateway.relay import BrokenOff, Relay, Shared
@@ -19,11 +21,17 @@ from loopwarden.journal import Reason
 from loopwarden.journal import events as ev
 from loopwarden.models import CallFailed
 
+_MOST_RETURNS = 20  # requests in a row from stopped conversations, after which the program itself is stuck
+
 
 class Dispatcher:
     def __init__(self, shared: Shared) -> None:
         self._ctx, self._shared = shared.ctx, shared
         self.replies, self.refusal, self.text = 0, "", ""
+        self.requests = 0
+        self.cuts: Counter[str] = Counter()
+        self.stopped: dict[str, Conversation] = {}
+        self._returns = 0
         self._main = ""
         self._tools_offered = False
         self._cut: Quote | None = None
@@ -36,6 +44,10 @@ class Dispatcher:
     @property
     def idle(self) -> float:
         return 0.0 if self._relays else time.monotonic() - self._last_busy
+
+    @property
+    def unread(self) -> list[str]:
+        return [*self._shared.untold, *self._ctx.guidance[self._shared.told :]]
 
     def raise_if_ended(self) -> None:
         if self.ending.done():
@@ -78,6 +90,8 @@ class Dispatcher:
         """Give a request up. If the provider has it, its call goes on to be settled, with no retry."""
         if outlet in self._relays:
             relay, task = self._relays[outlet]
+            if relay.waiting_for and not (self._shared.resumable or self.ending.done()):
+                self.refusal = f"the program would wait no longer: {relay.waiting_for}"
             relay.wanted = False
             if not (relay.sending or outlet.ended or task is asyncio.current_task()):
                 task.cancel()
@@ -110,6 +124,9 @@ class Dispatcher:
                 await relay.pass_on_what_was_said()
             reply = await relay.run()
             self.replies, self.refusal, self._cut = self.replies + 1, "", relay.cut
+            relay.conversation.replies += 1
+            self._returns = 0
+            self.cuts.update(filter(None, [relay.cut_by]))
             if reply.message.text and self._in_main(relay):
                 self.text = reply.message.text
         except (Exception, Interrupt, NotStarted) as error:
@@ -134,6 +151,13 @@ class Dispatcher:
         elif isinstance(error, BrokenOff):
             self.refusal = str(error)
             outlet.refuse(502, self.refusal)
+        elif isinstance(error, Looped):
+            conversation = error.conversation
+            self._returns += conversation.name in self.stopped
+            self.stopped[conversation.name] = conversation
+            outlet.refuse(error.status, str(error))
+            if self._returns >= _MOST_RETURNS and not self._relays:
+                self._end(Stop(Reason.STUCK, conversation.stopped))
         elif isinstance(error, UsageError):
             self.refused(str(error))
             outlet.refuse(error.status if isinstance(error, Refused) else 400, self.refusal)

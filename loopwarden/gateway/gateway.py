@@ -19,6 +19,8 @@ from loopwarden.gateway.relay import Shared
 from loopwarden.gateway.serving import Serving
 from loopwarden.gateway.state import GatewayState
 from loopwarden.gateway.upstreams import Upstreams
+from loopwarden.masking import keys_in
+from loopwarden.models import KEY_VARIABLES
 from loopwarden.settings import Settings
 
 MAX_CONCURRENCY = 256
@@ -29,12 +31,18 @@ class Gateway:
     """Puts another program's model calls under a run. Make it before the run starts or resumes.
 
     `settings` say where requests go, what they cost, how long a reply may be and when a loop is stopped.
+    A program that is not `resumable` keeps its own output cap, is kept waiting for as long as `wait_out`
+    says, and loses only the conversation that loops. docs/wrap.md has the details.
     """
 
-    def __init__(self, controller: Controller, settings: Settings | None = None) -> None:
-        self._settings = settings or Settings()
+    def __init__(
+        self, controller: Controller, settings: Settings | None = None, *, resumable: bool = True
+    ) -> None:
+        self._settings, self._resumable = settings or Settings(), resumable
         self._state, self._upstreams = GatewayState(), Upstreams(self._settings)
-        self._conversations = Conversations(self._state, self._settings.stuck_threshold)
+        self._conversations = Conversations(
+            self._state, self._settings.stuck_threshold, independent=not resumable
+        )
         controller.attach("gateway", self._state)
         controller.context.lowlevel.allow_in_flight(self._settings.max_concurrency or MAX_CONCURRENCY)
 
@@ -55,12 +63,16 @@ class Gateway:
         """
         listening = require("loopwarden.gateway.server", "web").listening
         parts = self._settings, self._state, self._upstreams, self._conversations
-        dispatcher = Dispatcher(Shared(ctx, *parts, told=len(ctx.guidance), untold=list(untold)))
+        dispatcher = Dispatcher(
+            Shared(ctx, *parts, len(ctx.guidance), list(untold), resumable=self._resumable)
+        )
         key = f"sk-loopwarden-{secrets.token_hex(16)}"
+        # A program that the user has given a real key sends that one in place of ours.
+        keys = [key, *keys_in(name for name in self._settings.env if name in KEY_VARIABLES)]
         async with contextlib.AsyncExitStack() as stack:
             for connections in self._upstreams.connections.values():
                 await stack.enter_async_context(connections.open())
-            address = await stack.enter_async_context(listening(dispatcher, key, socket))
+            address = await stack.enter_async_context(listening(dispatcher, keys, socket))
             cancelled = False
             try:
                 yield Serving(dispatcher, key, address)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import re
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Iterable
 from typing import NamedTuple
 
 import httpx
@@ -14,6 +15,7 @@ from loopwarden.models.formats.wire import dumps
 from loopwarden.text import encodable
 
 _FINAL = {"x-should-retry": "false"}  # whatever is worth another try has had it
+_LONGEST_PRELUDE = 5.0  # seconds for which the events before any output are kept back
 _PASSED_ON = re.compile(r"content-type|(x-)?request-id|openai-model|x-codex-turn-state|x-reasoning-included")
 _WHOLE_EVENTS = re.compile(rb".*(?:\n\r?\n|\r\r)", re.DOTALL)
 _LAST_EVENT = re.compile(rb'\[DONE\]\r?\n|"type": ?"(?:message_stop|response\.(?:completed|incomplete))"')
@@ -28,7 +30,10 @@ class Head(NamedTuple):
 
 
 class Outlet:
-    """A stream goes out as its events come. Any other response is kept back, since we may yet try again."""
+    """A stream goes out as its events come, from the model's first output on.
+
+    All else is kept back, since it may turn out to be an error, after which we try again.
+    """
 
     def __init__(self, dialect: Dialect) -> None:
         self.head: asyncio.Future[Head] = asyncio.get_running_loop().create_future()
@@ -36,31 +41,39 @@ class Outlet:
         self._unsent: list[bytes] = []
         self._news = asyncio.Event()
         self._hung_up = self.ended = False
-        self.expect("", wants_usage=True)
+        self.expect((), wants_usage=True)
 
     @property
     def begun(self) -> bool:
         return self.head.done()
 
-    def expect(self, key: str, *, wants_usage: bool) -> None:
-        """An attempt begins. The program must not see its `key`, nor a usage event that only we asked for."""
-        self._key, self._wants_usage = key.encode(), wants_usage
-        self._kept, self._streams = bytearray(), False
+    def expect(self, secrets: Iterable[str], *, wants_usage: bool) -> None:
+        """An attempt begins. The program must not see `secrets`, nor usage that only we asked for."""
+        # A shorter one is a placeholder, and could be an ordinary word of the reply.
+        self._secrets = [secret.encode() for secret in secrets if len(secret) >= 12]
+        self._wants_usage, self._kept, self._streams = wants_usage, bytearray(), False
         self._response: httpx.Response | None = None
 
     def tap(self, response: httpx.Response, chunk: bytes) -> None:
         """Take the next piece of the provider's response."""
         if self._response is None:
-            self._response = response
+            self._response, self._since = response, time.monotonic()
             self._streams = (
                 response.is_success and "event-stream" in response.headers.get("content-type", "").lower()
             )
         seen = max(0, len(self._kept) - 2)
         self._kept += chunk
+        if self.begun:
+            self.flow(seen)
+        elif time.monotonic() - self._since > _LONGEST_PRELUDE:  # the program needs to see a sign of life
+            self.flow()
+
+    def flow(self, seen: int = 0) -> None:
+        """Send what there is of a stream. Its first `seen` bytes are known to hold no whole event."""
         # Only whole events go out, so that one of ours can follow if the stream breaks off.
-        if self._streams and (whole := _WHOLE_EVENTS.match(self._kept, seen)):
+        if self._response and self._streams and (whole := _WHOLE_EVENTS.match(self._kept, seen)):
             if not self.begun:
-                self.head.set_result(Head(response.status_code, _headers(response), None))
+                self.head.set_result(Head(self._response.status_code, _headers(self._response), None))
             # The last event waits for the settlement, so that the next request finds this reply on record.
             if _LAST_EVENT.search(self._kept):
                 self._streams = False
@@ -102,8 +115,9 @@ class Outlet:
     def _take(self, size: int) -> bytes:
         data = bytes(self._kept[:size])
         del self._kept[:size]
-        # A shorter key is a placeholder, and could be an ordinary word of the reply.
-        return data.replace(self._key, b"[key]") if len(self._key) >= 12 else data
+        for secret in self._secrets:
+            data = data.replace(secret, b"[key]")
+        return data
 
     def _send(self, data: bytes) -> None:
         if not self._wants_usage and b'"usage"' in data:

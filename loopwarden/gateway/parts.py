@@ -31,7 +31,7 @@ class Refused(UsageError):
 
 
 def unbounded(what: str, cure: str = "") -> Refused:
-    return Refused(f"the cost of {what} cannot be bounded" + f"; {cure}" * bool(cure))
+    return Refused(f"the cost of {what} cannot be bounded" + (f"; {cure}" if cure else ""))
 
 
 @dataclass(slots=True)

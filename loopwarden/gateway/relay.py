@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -17,6 +18,7 @@ from loopwarden.gateway.parts import Refused, call_of, digest
 from loopwarden.gateway.request import ProgramRequest
 from loopwarden.gateway.state import GatewayState, addition, echo
 from loopwarden.gateway.upstreams import Route, Upstreams
+from loopwarden.headers import secrets_among
 from loopwarden.journal import Reason
 from loopwarden.journal import events as ev
 from loopwarden.messages import Message
@@ -61,6 +63,13 @@ class Shared:
     """Earlier words that it must be given too."""
     cooldown: asyncio.Future[None] | None = None
     """The one rest that the cooldown threshold calls for."""
+    resumable: bool = True
+    """Whether the program can be ended, and later go on where it was."""
+
+    @property
+    def longest_wait(self) -> float:
+        """A program that cannot be resumed is kept waiting for as long as `wait_out` asks."""
+        return math.inf if self.settings.wait_out and not self.resumable else LONGEST_HELD
 
 
 class Relay:
@@ -76,6 +85,10 @@ class Relay:
         """The provider has the request, so the call must be settled whatever the program does."""
         self.cut: Quote | None = None
         """The call's quote, if its reply ran into a cap that the budget had lowered."""
+        self.cut_by = ""
+        """What set the cap that its reply ran into, if that was not the program's own."""
+        self.waiting_for = ""
+        """The fault or the limit that the request is sitting out."""
         self._waited = 0.0
         self._last_result = shared.conversations.follow(self._ctx, self.conversation, request)
 
@@ -104,10 +117,12 @@ class Relay:
 
     async def _sit_out(self, wait: Wait) -> None:
         self._waited += wait.seconds or 0
-        if wait.seconds is None or self._waited > LONGEST_HELD:
+        if wait.seconds is None or self._waited > self._shared.longest_wait:
             raise wait
         if self.wanted:
+            self.waiting_for = wait.detail
             await self._ctx.lowlevel.sit_out(wait)
+            self.waiting_for = ""
         if self._outlet.begun or not self.wanted:
             self.conversation.unanswered = self._key
             raise BrokenOff(wait.detail) from None
@@ -117,7 +132,7 @@ class Relay:
         if (
             isinstance(due, Wait)
             and due.reason is Reason.BUDGET_COOLDOWN
-            and (due.seconds or 0) < LONGEST_HELD
+            and (due.seconds or 0) < shared.longest_wait
         ):
             shared.cooldown = shared.cooldown or asyncio.ensure_future(self._ctx.lowlevel.sit_out(due))
             await asyncio.shield(shared.cooldown)
@@ -145,7 +160,9 @@ class Relay:
             cost = charged(draft, route.tariff, started)
             reply = Reply(self._message(draft, route.tariff.name, thread), draft.finish, draft.usage, cost)
             if draft.finish == "length" and hold.output_tokens < most:
-                self.cut = call.quote
+                self.cut, self.cut_by = call.quote, "the budget"
+            elif draft.finish == "length" and most != request.cap:
+                self.cut_by = f"the limit of {most:,} tokens (--max-output-tokens)"
             try:
                 call.replied(reply)
             finally:  # it is paid for, even if it stops the run
@@ -157,20 +174,32 @@ class Relay:
         if settings.names("max_output_tokens"):
             return min(settings.max_output_tokens, own or settings.max_output_tokens)
         listed = route.tariff.listing.context_window if route.tariff.listing else None
-        return min(OUTPUT_CAP, own) if own else output_cap(OUTPUT_CAP, settings.context_window or listed)
+        if own:  # a coding agent asks for far more than it needs, and its sub-agents would wait for the holds
+            return min(OUTPUT_CAP, own) if self._shared.resumable else own
+        return output_cap(OUTPUT_CAP, settings.context_window or listed)
 
     async def _send(self, route: Route, cap: int) -> Draft:
         request, profile = self.request, route.profile
-        headers = {
+        passed_on = {
             name: value
             for name, value in request.headers.items()
             if _PASSED_ON.fullmatch(name) and value.isascii()
         }
         advice = {} if request.cap else {rf"\b{profile.cap}\b": "change --max-output-tokens"}
         format = FORMATS[request.dialect.name]
-        self._outlet.expect(route.key, wants_usage=request.wants_usage)
+        self._outlet.expect([route.key, *secrets_among(route.headers)], wants_usage=request.wants_usage)
         exchange = Exchange(
-            route.tariff.name, route.url, format, profile, route.key, None, advice, headers, self._outlet.tap
+            route.tariff.name,
+            route.url,
+            format,
+            profile,
+            route.key,
+            None,
+            advice,
+            route.headers,
+            passed_on,
+            self._outlet.tap,
+            self._outlet.flow,
         )
         body = request.written(profile.cap, cap, route.fields)
         return await exchange.run(route.connections, body, self._shared.settings.request_timeout)

@@ -11,16 +11,15 @@ from typing import Any, NoReturn
 from loopwarden.gateway.dialects import Dialect
 from loopwarden.gateway.parts import FRAMING, Part, Refused, digest
 from loopwarden.messages import ToolSpec
-from loopwarden.models import extra
 from loopwarden.models.formats.wire import dig, dumps
 from loopwarden.models.profiles import Json
+from loopwarden.models.terms import Terms
 from loopwarden.models.token_bounds import request_size
 from loopwarden.text import brief, encodable
 
 MOST_PARTS = 100_000
 
 _COMMON = ("model", "stream", "stream_options", "tools")
-_PRICED = ("service_tier", "speed", "inference_geo")
 # These change from one request to the next, and the model does not read them.
 _UNREAD = ("metadata", "client_metadata", "stream", "stream_options")
 _SCHEMAS = ("response_format", "text.format", "output_format", "output_config.format")
@@ -57,12 +56,7 @@ class ProgramRequest:
         self.has_tools = dialect.has_tools(body)
         self.wants_usage = dialect.name != "chat" or bool(dig(body, "stream_options", "include_usage"))
 
-        known = (*_COMMON, dialect.history, *dialect.caps, *dialect.fields.split())
-        # An empty object can turn a feature on, so only null, false and an empty list count as not set.
-        others = {n: v for n, v in body.items() if not (n in known or v is False or v in (None, []))}
-        self.unknown_fields = [path for path in extra.unbounded(others) if path not in known]
-        self.priced_fields = tuple((name, str(body[name])) for name in _PRICED if body.get(name))
-        self.long_writes = '"ttl":' in dumps(body)
+        self.terms = Terms.of(body, (*_COMMON, dialect.history, *dialect.caps, *dialect.fields.split()))
         edits = dig(body, "context_management", "edits") or ()
         self.trimmed = body.get("truncation") == "auto" or any(edit.get("keep") != "all" for edit in edits)
         """The provider may leave out some of the history, so its count does not bound the next request."""

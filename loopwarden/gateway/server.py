@@ -7,7 +7,7 @@ import contextlib
 import hmac
 import os
 import socket
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +30,8 @@ _PATHS = {f"/v1{FORMATS[name].PATH}": dialect for name, dialect in DIALECTS.item
 
 
 class Application:
-    def __init__(self, dispatcher: Dispatcher, key: str) -> None:
-        self._dispatcher, self._key = dispatcher, key
+    def __init__(self, dispatcher: Dispatcher, keys: Sequence[str]) -> None:
+        self._dispatcher, self._keys = dispatcher, keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -60,6 +60,7 @@ class Application:
         if not self._has_key(request):
             outlet.refuse(401, "this is not the key that the program was given")
             return outlet
+        self._dispatcher.requests += 1
         try:
             if request.method != "POST" or path not in _PATHS:
                 what = brief(f"{request.method} {request.scope['path']}")
@@ -79,7 +80,7 @@ class Application:
             request.headers.get("x-api-key", ""),
             request.headers.get("authorization", "")[len("Bearer ") :],
         )
-        return any(hmac.compare_digest(key.encode(), self._key.encode()) for key in given)
+        return any(hmac.compare_digest(key.encode(), ours.encode()) for key in given for ours in self._keys)
 
 
 async def _body(request: Request) -> bytes:
@@ -104,11 +105,11 @@ class _Server(uvicorn.Server):
 
 @contextlib.asynccontextmanager
 async def listening(
-    dispatcher: Dispatcher, key: str, path: str | os.PathLike[str] | None
+    dispatcher: Dispatcher, keys: Sequence[str], path: str | os.PathLike[str] | None
 ) -> AsyncIterator[str]:
     """Gives the address on loopback, which is empty when `path` names a Unix socket."""
     config = uvicorn.Config(
-        Application(dispatcher, key),
+        Application(dispatcher, keys),
         interface="asgi3",
         lifespan="off",
         ws="none",

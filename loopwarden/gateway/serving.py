@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Mapping
 from typing import Any, TypeVar
 
 from loopwarden.errors import UsageError
@@ -23,6 +23,11 @@ class Serving:
         """Such as `http://127.0.0.1:8123`. Empty on a Unix socket."""
 
     @property
+    def requests(self) -> int:
+        """How many requests the program has made with its key."""
+        return self._dispatcher.requests
+
+    @property
     def replies(self) -> int:
         """How many requests got a reply."""
         return self._dispatcher.replies
@@ -36,6 +41,26 @@ class Serving:
     def text(self) -> str:
         """The model's last words in the program's main conversation."""
         return self._dispatcher.text
+
+    @property
+    def cuts(self) -> Mapping[str, int]:
+        """How many replies ran into a lower output cap than the program asked for, by what set that cap."""
+        return self._dispatcher.cuts
+
+    @property
+    def unread(self) -> list[str]:
+        """What people have said that no model has been given."""
+        return self._dispatcher.unread
+
+    @property
+    def loops(self) -> list[str]:
+        """The evidence against each conversation that was stopped while the others went on."""
+        return [each.stopped for each in self._dispatcher.stopped.values()]
+
+    @property
+    def only_loops(self) -> bool:
+        """Whether every reply went to one of those conversations."""
+        return self.replies <= sum(each.replies for each in self._dispatcher.stopped.values())
 
     @property
     def idle(self) -> float:

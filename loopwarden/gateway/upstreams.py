@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from loopwarden.errors import UsageError
 from loopwarden.gateway.dialects import DIALECTS
-from loopwarden.gateway.parts import Refused, unbounded
+from loopwarden.gateway.parts import Refused
 from loopwarden.gateway.request import ProgramRequest
+from loopwarden.headers import read_headers
 from loopwarden.models import Price
 from loopwarden.models.address import Address
 from loopwarden.models.connections import Connections
 from loopwarden.models.http import find_key
-from loopwarden.models.prices import FREE
 from loopwarden.models.profiles import PROFILES, Json, Profile, profile_for, split
 from loopwarden.models.request_body import FORMATS, upstreams
 from loopwarden.models.tariff import Tariff
+from loopwarden.models.terms import Terms
 from loopwarden.settings import DEFAULTS, Settings
-from loopwarden.text import brief
 
 _MAKERS = {"messages": "anthropic", "responses": "openai", "chat": "openai"}
-_PLAIN_TIERS = ("auto", "default", "standard", "standard_only", "flex")
 _WITHOUT_A_KEY = (
     ". To run with no key, name a local model, as in --model ollama:qwen3. "
     "With --agent, --own-login leaves the program to make its own calls, or none"
@@ -41,10 +40,7 @@ class Route:
     """What we set in each request."""
     connections: Connections
     key: str = field(repr=False)
-
-    @property
-    def free(self) -> bool:
-        return self.tariff.rates(0) == FREE.rates()
+    headers: Mapping[str, str] = field(repr=False)
 
 
 class Upstreams:
@@ -54,6 +50,7 @@ class Upstreams:
         self._named = None if settings.model == DEFAULTS["model"] else split(settings.model)
         self._address = Address.parse(settings.base_url) if settings.base_url else None
         self._price = Price(*settings.price) if settings.price else None
+        self._headers = settings.header
         self._fallbacks = [split(name) for name in settings.fallback]
         self.connections = {local: Connections(None, proxied=not local) for local in (True, False)}
         self._route = lru_cache(maxsize=256)(self._make_route)
@@ -64,7 +61,7 @@ class Upstreams:
         for format in formats:
             try:
                 provider, model = self._named or (_MAKERS[format], "")
-                routes.append(self._route(provider, model, format, (), False, True))
+                routes.append(self._route(provider, model, format, Terms(), True))
             except UsageError as error:
                 errors.append(str(error))
         if not routes:
@@ -77,24 +74,17 @@ class Upstreams:
         provider, model = self._named or (_MAKERS[format], request.model)
         if not model:
             raise Refused("the request names no model")
-        terms = format, request.priced_fields, request.long_writes
+        terms = format, request.terms
         routes = [self._route(provider, model, *terms, True)]
         for spare, name in self._fallbacks:
             if spare == provider or _speaks(spare, format):
                 routes.append(self._route(spare, name, *terms, False))
-        if request.unknown_fields and not all(route.free for route in routes):
-            raise unbounded(f"a request that sets {brief(', '.join(request.unknown_fields))}")
+        # A cap in tokens is at stake too, so this does not wait for a dollar cap to refuse it.
+        if why := next(filter(None, (route.tariff.unbounded_terms for route in routes)), ""):
+            raise Refused(f"{why}, so its cost cannot be bounded")
         return {route.tariff.name: route for route in routes}
 
-    def _make_route(
-        self,
-        provider: str,
-        model: str,
-        format: str,
-        priced_fields: tuple[tuple[str, str], ...],
-        long_writes: bool,
-        first: bool,
-    ) -> Route:
+    def _make_route(self, provider: str, model: str, format: str, terms: Terms, first: bool) -> Route:
         ours = provider == (self._named[0] if self._named else _MAKERS[format])
         given = self._address if ours else None
         if not given and PROFILES[provider].base_url is None:
@@ -116,24 +106,17 @@ class Upstreams:
 
         fields: Json = {"model": model}
         if address.at_openai:  # left unsaid, the tier is the project's setting, which may cost double
-            fields["service_tier"] = dict(priced_fields).get("service_tier", "default")
-
-        def tariff_at(price: Price | None, fields: Iterable[tuple[str, str]] = priced_fields) -> Tariff:
-            return Tariff(provider, model, price, address, dict(fields), long_writes=long_writes)
+            fields["service_tier"] = dict(terms.tiers).get("service_tier", "default")
 
         # One price must not stand for every model of a provider, since a request can name a dearer one.
-        listed, meant = tariff_at(None), first and (self._named or given)
+        listed, meant = Tariff(provider, model, None, address), first and (self._named or given)
         price = self._price if ours and (meant or listed.assumed_free or listed.rates(0) is None) else None
-        tariff = tariff_at(price)
-        for name, value in priced_fields:
-            plain = tariff_at(price, set(priced_fields) - {(name, value)}).usual_rates(0)
-            special = name != "inference_geo" and value not in _PLAIN_TIERS
-            if special and plain and plain.output and plain == tariff.usual_rates(0):
-                raise unbounded(f"{name} {brief(value, 40)}", f"no price is known for it with {tariff.name}")
+        tariff = Tariff(provider, model, price, address, terms)
         if profile.routes:
             fields["provider"] = upstreams(profile, tariff.usual_rates(0))
         url = address.url(FORMATS[format].PATH)
-        return Route(url, profile, tariff, fields, self.connections[address.local], key)
+        headers = read_headers(self._headers if ours else ())
+        return Route(url, profile, tariff, fields, self.connections[address.local], key, headers)
 
 
 def _check_usual_address(maker: str, address: Address) -> None:

@@ -18,6 +18,8 @@ from loopwarden.journal.values import Policy, Reason, Result
 
 OWN = ""
 """In `RunState.crossed`, the run's own budget. A shared one goes by its name."""
+REMARK = "remark"
+"""The name of the note that gives a completed run its `detail`."""
 
 LIMITS = {Reason.BUDGET, Reason.MAX_STEPS, Reason.MAX_TOKENS, Reason.MAX_TOOL_CALLS, Reason.TIMEOUT}
 CARRIED = {State.EXECUTING: "outcome", State.IMPROVING: "improvement"}
@@ -98,6 +100,7 @@ class RunState:
     returned_by: dict[State, int] = field(default_factory=dict)
     """Which of its phase's callbacks returned `outcome`, and which `improvement`."""
     own_login: bool = False
+    remark: str = ""
 
     def apply(self, entry: ev.Entry) -> None:
         event, since, self.at = entry.event, self.at, entry.at
@@ -173,6 +176,8 @@ class RunState:
                     self._hit(event.reason.value)
             case ev.SpentOutside():
                 self.outside = MONEY.add(self.outside, event.cost)
+            case ev.Noted(name, {"words": str(words)}) if name == REMARK:
+                self.remark = words
             case ev.Ended():
                 self.content = event.content
             case ev.Started():
@@ -188,7 +193,7 @@ class RunState:
             run_id=self.run_id,
             state=self.state,
             stop_reason=Reason.COMPLETED if complete else why.reason if why else None,
-            detail=why.detail if why else "",
+            detail=why.detail if why else self.remark,
             content=(self.content or _text(self.outcome)) if content else "",
             degraded=not complete,
             steps=self.planned,

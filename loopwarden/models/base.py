@@ -79,7 +79,7 @@ class Reset:
 
 
 class ModelError(LoopwardenError):
-    """One attempt failed. `billed` is false only when the request was refused before any work.
+    """One attempt failed. `billed` is false only when the provider refused it, or failed before any output.
 
     A fatal fault is `curable` when a person can put it right, as with a revoked key or a retired model.
     A transient one is `throttled` when it is a rate limit or an overload, which fewer calls at once may ease.

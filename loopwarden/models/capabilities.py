@@ -16,8 +16,8 @@ class Capabilities:
 
     efforts: tuple[str, ...] | None = None
     """The thinking efforts that it takes, lowest first. Empty if it takes none, and None if unknown."""
-    structured_output: bool = False
-    """Whether it can be held to a JSON Schema."""
+    structured_output: bool = True
+    """False if it is known that it cannot be held to a JSON Schema. Otherwise one is tried."""
     extra_fees: bool = False
     """Whether it searches, or runs other models, at a cost that its tokens do not bound."""
     claude: Literal["budget", "adaptive"] | None = None
@@ -33,9 +33,8 @@ class Capabilities:
 
 
 _OLD_CLAUDE = Capabilities(_OPTIONAL, claude="budget")
-_NEW_CLAUDE = Capabilities(_ALWAYS, claude="adaptive", regional=True)
-_CLAUDE = replace(_NEW_CLAUDE, structured_output=True)
-_GPT_5 = Capabilities(_ALWAYS, structured_output=True, completion_cap=True)
+_CLAUDE = Capabilities(_ALWAYS, claude="adaptive", regional=True)
+_GPT_5 = Capabilities(_ALWAYS, completion_cap=True)
 _GPT_6 = replace(_GPT_5, chat_tools="if_told_not_to_think")
 _SNAPSHOT = r"(-\d{4,8}\b.*|-v\d.*|-latest|[@:].*)?$"  # the same model, and not the next version
 
@@ -45,15 +44,14 @@ _MODELS = {
         extra_fees=True
     ),
     # Anthropic
-    r"claude-[a-z]+-4-5": replace(_OLD_CLAUDE, structured_output=True),
-    r"claude-(3|4-|[a-z]+-4(-[0-4])?(?!-\d\b))": _OLD_CLAUDE,
+    r"claude-[a-z]+-4-5": _OLD_CLAUDE,
+    r"claude-(3|4-|[a-z]+-4(-[0-4])?(?!-\d\b))": replace(_OLD_CLAUDE, structured_output=False),
     rf"claude-((opus|sonnet)-(4-[678]|5)|haiku-5-5){_SNAPSHOT}": replace(_CLAUDE, efforts=_OPTIONAL),
     rf"claude-sonnet-5-5{_SNAPSHOT}": replace(_CLAUDE, between_tools=True),
-    r"claude-(opus-5-5|fable-5|mythos-5)": _CLAUDE,
-    r"claude": _NEW_CLAUDE,
+    r"claude": _CLAUDE,
     # OpenAI
-    r"gpt-4\.1|gpt-4o(-mini)?$": Capabilities((), structured_output=True),
-    r"gpt-[34]|chatgpt|gpt-5-chat": Capabilities(()),
+    r"gpt-4\.1|gpt-4o(-mini)?$": Capabilities(()),
+    r"gpt-[34]|chatgpt|gpt-5-chat": Capabilities((), structured_output=False),
     r"gpt-5\.\d-chat": replace(_GPT_5, efforts=("medium",), structured_output=False),
     r"gpt-5-pro": replace(_GPT_5, efforts=("high",)),
     r"gpt-[\d.]+(-[a-z]+)?-pro\b": replace(_GPT_5, efforts=("medium", "high"), structured_output=False),
@@ -62,11 +60,10 @@ _MODELS = {
     r"gpt-5\.[1235]\b": replace(_GPT_5, efforts=_OPTIONAL),
     r"gpt-5\.4\b": replace(_GPT_5, efforts=_OPTIONAL, chat_tools="if_not_asked_to_think"),
     r"gpt-(5\.6\b|6-sol|6-luna|6\.1-terra)": replace(_GPT_6, efforts=_OPTIONAL),
-    r"gpt-(6(\.[23])?-astra|6\.[12]-sol)": _GPT_6,
-    r"gpt-\d": replace(_GPT_6, structured_output=False),
+    r"gpt-\d": _GPT_6,
     # Google
-    r"gemini-2\.5-flash": Capabilities(_OPTIONAL, structured_output=True),
-    r"gemini-(2\.5-pro|3|4)": Capabilities(_ALWAYS, structured_output=True),
+    r"gemini-2\.5-flash": Capabilities(_OPTIONAL),
+    r"gemini-(2\.5-pro|3|4)": Capabilities(_ALWAYS),
     # xAI and Mistral
     r"grok-(4\.3|latest)": Capabilities(_OPTIONAL),
     r"grok-3-mini": Capabilities(("none", "low", "high")),

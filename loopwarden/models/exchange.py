@@ -11,6 +11,7 @@ from typing import Any
 
 import httpx
 
+from loopwarden.headers import secrets_among
 from loopwarden.masking import blanked
 from loopwarden.models import faults
 from loopwarden.models.base import Fault, ModelError
@@ -44,15 +45,24 @@ class Exchange:
     on_text: Callable[[str], None] | None
     settings: Mapping[str, str]
     """What to change if the provider refuses a field, by a pattern of the field's name."""
-    headers: Mapping[str, str] = field(default_factory=dict)
-    """Further headers for the request."""
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """The user's own headers for the request, which may hold secrets."""
+    passed_on: Mapping[str, str] = field(default_factory=dict)
+    """Those of a program whose request this is."""
     tap: Callable[[httpx.Response, bytes], None] | None = None
     """Given each piece of the response as it comes. The reply is then another's, and may repeat itself."""
+    on_output: Callable[[], None] | None = None
+    """Called when the response first shows that the model has begun to write or to think."""
+    _has_output: bool = False
     _status: int = 0
     _headers: Mapping[str, str] = field(default_factory=dict)
 
     async def run(self, connections: Connections, body: bytes, timeout: float) -> Draft:
-        headers = _HEADERS | self.format.headers(self.key) | dict(self.headers)
+        headers = {**_HEADERS, **self.format.headers(self.key), **self.passed_on, **self.headers}
+        if betas := [
+            each["anthropic-beta"] for each in (self.passed_on, self.headers) if "anthropic-beta" in each
+        ]:
+            headers["anthropic-beta"] = ",".join(betas)
         # Errors are raised after the handlers, so that none is chained to one that holds the key.
         try:
             async with asyncio.timeout(timeout), connections.post(self.url, headers, body) as response:
@@ -90,7 +100,7 @@ class Exchange:
             if "event-stream" in response.headers.get("content-type", "").lower():
                 reply = await self._fold(body)
             else:
-                reply = _checked(faults.parse(b"".join([chunk async for chunk in body])))
+                reply = self._checked(faults.parse(b"".join([chunk async for chunk in body])))
         with _well_formed():
             draft = self.format.read(reply, self.profile)
             draft.text, draft.echo = clean(draft.text), clean(draft.echo)
@@ -107,7 +117,7 @@ class Exchange:
                 if not data:
                     continue
                 with _well_formed():
-                    text, thought = stream.feed(_checked(json.loads(data.decode(errors="replace"))))
+                    text, thought = stream.feed(self._checked(json.loads(data.decode(errors="replace"))))
                 if text and self.on_text:
                     self.on_text(encodable(text))
                 shown.append(text)
@@ -126,15 +136,30 @@ class Exchange:
             raise Unreadable("the stream ended before the reply did")
         return reply
 
+    def _checked(self, body: Any) -> Json:
+        """A whole reply or one event, unless it reports an error."""
+        if not isinstance(body, dict):
+            raise Failed(body if isinstance(body, list) else f"it is not a JSON object: {body}")
+        with _well_formed():
+            if not self._has_output and self.format.has_output(body):
+                self._has_output = True
+                if self.on_output:
+                    self.on_output()
+        if body.get("error") or "error" in (body.get("type"), body.get("object")):
+            raise Failed(body)
+        return body
+
     def _answered(self, said: Any) -> ModelError:
         what = "the reply reports an error" if self._status < 300 else f"HTTP {self._status}"
         if self._status in (404, 405) or 300 <= self._status < 400:
             what += f" from {self.url}"
         fault = faults.classify(self._status, said, self._headers)
-        billed = faults.bad_generation(said) or not faults.refused(self._status)
+        billed = self._has_output or not faults.is_free(self._status, said)
         cure = faults.cure(self._status, said, self.profile.keys[0], self.settings)
         why = f"{what}: {faults.explain(said)}"
         error = self._error(why, fault, billed=billed, cure=cure if fault is Fault.FATAL else None)
+        if error.retry_after is None:
+            error.retry_after = faults.delay_in(said)
         error.reset = reset_of(self._status, said, self._headers)
         error.throttled = fault is Fault.TRANSIENT and faults.throttled(self._status, said)
         return error
@@ -143,20 +168,14 @@ class Exchange:
         return self._answered(why) if self._status >= 300 else self._error(why, Fault.TRANSIENT, billed=True)
 
     def _error(self, why: str, fault: Fault, *, billed: bool, cure: str | None = None) -> ModelError:
-        if len(self.key) > 3:  # anything shorter is a placeholder, and would match inside words
-            why = blanked(why, [self.key], "[key]")
+        # Anything shorter is a placeholder, and would match inside words.
+        why = blanked(
+            why, [each for each in (self.key, *secrets_among(self.headers)) if len(each) > 3], "[key]"
+        )
         advice = f" ({cure})" if cure else ""
         line = f"{self.model}: {brief(why, 400 - len(advice)).rstrip(': ')}{advice}"
         wait = faults.retry_after(self._headers)
         return ModelError(line, fault, billed=billed, retry_after=wait, curable=bool(cure))
-
-
-def _checked(body: Any) -> Json:
-    if not isinstance(body, dict):
-        raise Failed(body if isinstance(body, list) else f"it is not a JSON object: {body}")
-    if body.get("error") or "error" in (body.get("type"), body.get("object")):
-        raise Failed(body)
-    return body
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
+from loopwarden.amounts import seconds
 from loopwarden.models.base import Fault
 from loopwarden.models.formats.wire import dig
 
@@ -36,6 +37,7 @@ _BAD_KEY = re.compile(
     "invalid.api.key|api.key.(not valid|invalid|expired)|incorrect api key|authentication_error"
     "|organization has been disabled"
 )
+_TRY_AGAIN = re.compile(r"(?:try again|retry) (?:in|after) ((?:\d+(?:\.\d+)? ?(?:ms|[smh][a-z]*) ?)+)")
 _OVERLOADED = re.compile("overloaded|slow[_ ]down|at capacity")
 # The status that an error inside a 200 would have had, where it gives no number. The first match counts.
 _IMPLIED = {
@@ -80,6 +82,8 @@ def cure(status: int, error: Any, key_variable: str, settings: Mapping[str, str]
     words = explain(error)[:8000].lower()
     if named := next((advice for pattern, advice in settings.items() if re.search(pattern, words)), None):
         return named
+    if "anthropic-workspace-id" in words:
+        return "name the workspace with --header 'anthropic-workspace-id: ID'"
     if _NO_MODEL.search(text):
         return "the model is retired, misspelt or closed to this key: name another with --model"
     if status == 403:
@@ -87,9 +91,25 @@ def cure(status: int, error: Any, key_variable: str, settings: Mapping[str, str]
     return "check --model and --base-url" if status in (404, 405, 410) else None
 
 
-def refused(status: int) -> bool:
-    """Whether the status shows that the request was turned away before any work."""
-    return 300 <= status < 500 or status in (503, 529)
+def is_free(status: int, error: Any) -> bool:
+    """Whether a failure that came before any output was not billed. `error` is its parsed body.
+
+    An error in JSON is the provider's own. A page of text or a timeout comes from a proxy in front of it,
+    and the model may have gone on behind that.
+    """
+    if bad_generation(error):
+        return False
+    if 300 <= status < 500 or status in (503, 529):
+        return True
+    return isinstance(error, dict | list) and _meant(status, error) not in (504, 524)
+
+
+def delay_in(error: Any) -> float | None:
+    """The seconds to wait that an error's own words ask for, as in "Please try again in 14s"."""
+    if match := _TRY_AGAIN.search(explain(error)[:8000].lower()):
+        with suppress(ValueError):
+            return seconds(match[1])
+    return None
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:

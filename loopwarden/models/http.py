@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import cached_property, partial
@@ -12,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 from loopwarden.amounts import count, seconds
 from loopwarden.errors import UsageError
+from loopwarden.headers import header_lines, read_headers
 from loopwarden.messages import Finish, Message
-from loopwarden.models import extra as extra_fields
 from loopwarden.models.address import Address
 from loopwarden.models.base import Fault, ModelError, Rates, Reply, Request
 from loopwarden.models.formats.wire import Draft
@@ -23,6 +25,7 @@ from loopwarden.models.profiles import PROFILES, Profile, profile_for, split
 from loopwarden.models.repair import repair
 from loopwarden.models.request_body import FORMATS, BodyWriter
 from loopwarden.models.tariff import Tariff
+from loopwarden.models.terms import Terms, checked_extra
 from loopwarden.models.thinking import Thinking
 from loopwarden.models.thinking import checked as checked_thinking
 
@@ -31,12 +34,17 @@ if TYPE_CHECKING:
 
     from loopwarden.models.connections import Connections
 
+_ABOUT_THE_SCHEMA = re.compile(
+    r"schema|response.format|structured|\.format|output_config|grammar|no endpoints"
+)
+
 
 class HttpModel:
     """The model `provider:name`. One instance serves any number of runs, threads and event loops.
 
     `price` replaces the listed one. `thinking` is "off", a level or a number of tokens. `timeout` is the
     deadline of one attempt, in seconds. `extra` adds fields to each request, such as `temperature`.
+    `headers` adds headers, in whose values `${NAME}` is read from the environment.
     """
 
     def __init__(
@@ -51,6 +59,7 @@ class HttpModel:
         timeout: float = 600.0,
         context_window: int | None = None,
         extra: Mapping[str, Any] | None = None,
+        headers: Mapping[str, str] | Sequence[str] = (),
         transport: httpx.AsyncBaseTransport | None = None,
     ) -> None:
         provider, self._model = split(spec)
@@ -62,6 +71,7 @@ class HttpModel:
         self._profile = profile_for(provider, self._model, self._address)
         self._api_key, self._transport = api_key, transport
         self._base_url, self._price = base_url, price
+        self._headers = header_lines(headers)
         self._has_answered = False
         self._timeout = seconds(timeout, "the model's timeout")
         self._window = None if context_window is None else count(context_window, "the context window")
@@ -69,13 +79,13 @@ class HttpModel:
             raise UsageError("the model's timeout and context window must be more than zero")
         # Left unsaid, OpenAI's tier is the project's setting, which may cost double.
         tier = {"service_tier": "default"} if self._address.at_openai else {}
-        self._extra = tier | extra_fields.checked(extra or {})
+        self._extra = tier | checked_extra(extra or {})
         self._writer = BodyWriter(
             self.name, self._model, self._profile, checked_thinking(thinking), stream, self._extra
         )
         if not isinstance(price, Price | None):
             raise UsageError("the price must be a Price, such as Price(3, 15) in dollars per million tokens")
-        self._tariff = Tariff(provider, self._model, price, self._address, self._extra)
+        self._tariff = Tariff(provider, self._model, price, self._address, Terms.of(self._extra))
         self.assumed_free = self._tariff.assumed_free
         """It has no price, and counts as free because it is local."""
         self.unbounded = self._tariff.unbounded
@@ -94,32 +104,56 @@ class HttpModel:
         return self._tariff.rates(input_tokens)
 
     def stand_in(self, spec: str) -> HttpModel:
-        """A fallback for this model. Of the same provider, it shares our address and key, and our price
-        if it has no listed one."""
+        """A fallback for this model. Of the same provider, it shares our address, key and headers, and our
+        price if it has no listed one."""
         make = partial(HttpModel, spec, stream=self._writer.stream, timeout=self._timeout)
         if split(spec)[0] != split(self.name)[0]:
             return make()
-        make = partial(make, base_url=self._base_url, api_key=self._api_key, transport=self._transport)
+        make = partial(
+            make,
+            base_url=self._base_url,
+            api_key=self._api_key,
+            headers=self._headers,
+            transport=self._transport,
+        )
         listed = make()
         return make(price=self._price) if listed.assumed_free or listed.rates(0) is None else listed
 
     def check_key(self) -> None:
         self._key()
+        read_headers(self._headers)
 
     def connect(self) -> AbstractAsyncContextManager[object]:
-        """Keep connections open for a run. Raises UsageError if the key is missing."""
-        self._key()
+        """Keep connections open for a run. Raises UsageError if the key or a header's value is missing."""
+        self.check_key()
         return self._connections.open()
 
     async def complete(self, request: Request) -> Reply:
         """Make one attempt, or raise ModelError. Called directly, it is under no cap."""
+        writer = self._writer
+        try:
+            return await self._complete(request, writer)
+        except ModelError as error:
+            refused = error.fault is Fault.FATAL and not error.billed
+            if not (
+                refused and writer.sends_schema(request) and _ABOUT_THE_SCHEMA.search(str(error).lower())
+            ):
+                raise
+        # Only the server can say whether it takes a schema. A refusal is free, so the hold still stands.
+        writer = replace(writer, takes_schemas=False)
+        reply = await self._complete(request, writer)
+        self._writer = writer
+        return reply
+
+    async def _complete(self, request: Request, writer: BodyWriter) -> Reply:
         from loopwarden.models.exchange import Exchange
 
-        profile = self._writer.profile_for(request)
+        profile = writer.profile_for(request)
         format, started = FORMATS[profile.format], datetime.now(UTC)
-        url, settings = self._address.url(format.PATH), self._writer.settings(profile)
-        exchange = Exchange(self.name, url, format, profile, self._key(), request.on_text, settings)
-        body = self._writer.encode(request, profile, self._tariff.usual_rates(0))
+        url, settings = self._address.url(format.PATH), writer.settings(profile)
+        headers = read_headers(self._headers)
+        exchange = Exchange(self.name, url, format, profile, self._key(), request.on_text, settings, headers)
+        body = writer.encode(request, profile, self._tariff.usual_rates(0))
         try:
             draft = await exchange.run(self._connections, body, self._timeout)
         except ModelError as error:
@@ -130,7 +164,7 @@ class HttpModel:
         cost = charged(draft, self._tariff, started)
         finish = _finish(draft, request)
         calls = repair(draft.calls, request, cut=finish != "stop") if draft.calls else ()
-        message = Message("assistant", draft.text, calls, echo=self._writer.signed(draft.echo, profile))
+        message = Message("assistant", draft.text, calls, echo=writer.signed(draft.echo, profile))
         return Reply(message, finish, draft.usage, cost)
 
     def _key(self) -> str:
@@ -163,7 +197,7 @@ def charged(draft: Draft, tariff: Tariff, started: datetime) -> Decimal | None:
         return draft.cost or None  # with no usage, a cost of zero is a placeholder too
     if draft.cost is not None:
         return draft.cost
-    return tariff.cost(draft.usage, started, draft.tier, regional=draft.regional)
+    return tariff.cost(draft.usage, started, draft.tier, regional=draft.regional, itemised=draft.itemised)
 
 
 def _finish(draft: Draft, request: Request) -> Finish:

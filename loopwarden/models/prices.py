@@ -18,10 +18,14 @@ if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, ModelPrice
 
 MILLION = 1_000_000
-_LISTED_AS = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok", "cache_write_1h_mtok")
+IF_NEW = "if the model is newer than the price list, run: pip install --upgrade genai-prices"
+_LISTED_AS = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok")
+_LONG_WRITE = re.compile(r"cache_write_\d+h_mtok")
 # No request of ours can run these up: they are for hosted tools and for other media than text.
 _NEVER_CHARGED = ("searches", "audio", "image", "video", "document")
 _UNLISTED_HOSTS = {
+    r"https://[\w-]+\.api\.openai\.com/": "openai",
+    r"https://[\w-]+\.api\.x\.ai/": "x-ai",
     r"https://api\.together\.ai/": "together",
     r"https://bedrock-mantle\.[\w-]+\.api\.aws/": "aws",
 }
@@ -53,7 +57,7 @@ class Price:
 
     @exactly
     def rates(self, *, long_writes: bool = True) -> Rates:
-        """The most that one token can cost. `long_writes` says that the one-hour cache may be asked for."""
+        """The most that one token can cost. `long_writes` says that a long-lived cache may be asked for."""
         read, write, long = self._cache_rates()
         dearest = max(self.input, read, write, long if long_writes else write)
         return Rates(dearest / MILLION, self.output / MILLION)
@@ -82,9 +86,10 @@ FREE = Price(0, 0)
 class Listing:
     """A model's entry in the price list, which can vary with date, hour, size and service tier."""
 
-    def __init__(self, info: ModelInfo, options: Mapping[str, str]) -> None:
+    def __init__(self, info: ModelInfo, options: Mapping[str, str], long_write: str | None) -> None:
+        """`long_write` is the multiple of the input rate for a long-lived cache write, if none is listed."""
         self.context_window = info.context_window
-        self._info = info
+        self._info, self._long_write = info, long_write
         self._options = dict(options)
         self._steps: dict[bool, tuple[date, list[tuple[int, Rates]]]] = {}
 
@@ -97,10 +102,14 @@ class Listing:
             self._steps[long_writes] = today, steps
         return next(rates for start, rates in reversed(steps) if input_tokens >= start)
 
+    def has_tier(self, name: str, value: str) -> bool:
+        """Whether it has a price for such an option as `service_tier` `priority`."""
+        return any(variant.when == {name: value} for variant in self._info.price_variants or ())
+
     def cost(self, usage: Usage, when: datetime, tier: str | None = None) -> Decimal:
         """The dollars for a call made at `when`, on the service tier that the provider reported."""
         options = self._options | ({"service_tier": tier} if tier else {})
-        return _price(self._info.get_prices(when, options), usage.input).cost(usage)
+        return self._price(self._info.get_prices(when, options), usage.input).cost(usage)
 
     @exactly
     def _dearest(self, today: date, long_writes: bool) -> list[tuple[int, Rates]]:
@@ -124,15 +133,33 @@ class Listing:
         ]
         steps, top = [], Rates(ZERO, ZERO)
         for size in sorted({0, *(tier.start + 1 for tier in tiers)}):
-            rates = [top, *(_price(table, size).rates(long_writes=long_writes) for table in tables)]
+            rates = [top, *(self._price(table, size).rates(long_writes=long_writes) for table in tables)]
             top = Rates(max(rate.input for rate in rates), max(rate.output for rate in rates))
             steps.append((size, top))
         return steps
 
+    @exactly
+    def _price(self, table: ModelPrice, input_tokens: int) -> Price:
+        def rate(name: str) -> Decimal | None:
+            listed = getattr(table, name)
+            if listed is None or isinstance(listed, Decimal):
+                return listed
+            # Passing a tier's start moves every token of the call to that tier.
+            prices: list[Decimal] = [listed.base, *(t.price for t in listed.tiers if input_tokens > t.start)]
+            return prices[-1]
+
+        input, output, read, write = map(rate, _LISTED_AS)
+        long = max(filter(None, map(rate, filter(_LONG_WRITE.fullmatch, vars(table)))), default=None)
+        if long is None and input and write and self._long_write:
+            long = input * Decimal(self._long_write)
+        return Price(input or ZERO, output or ZERO, read, write, long)
+
 
 @lru_cache(maxsize=1024)
 @exactly
-def listing(vendor: str, model: str, options: tuple[tuple[str, str], ...] = ()) -> Listing | None:
+def listing(
+    vendor: str, model: str, options: tuple[tuple[str, str], ...] = (), long_write: str | None = None
+) -> Listing | None:
     """The vendor's own entry for `model`, unless it has none or has fees that tokens do not bound."""
     from genai_prices.data_snapshot import get_snapshot
 
@@ -141,9 +168,10 @@ def listing(vendor: str, model: str, options: tuple[tuple[str, str], ...] = ()) 
     except LookupError:
         return None
     for name, rate in vars(info.get_prices(datetime.now(UTC))).items():
-        if rate and name not in _LISTED_AS and not any(word in name for word in _NEVER_CHARGED):
+        known = name in _LISTED_AS or _LONG_WRITE.fullmatch(name)
+        if rate and not known and not any(word in name for word in _NEVER_CHARGED):
             return None
-    return Listing(info, dict(options))
+    return Listing(info, dict(options), long_write)
 
 
 def vendor_at(url: str) -> str | None:
@@ -152,16 +180,3 @@ def vendor_at(url: str) -> str | None:
 
     listed = ((provider.api_pattern, provider.id) for provider in get_snapshot().providers)
     return next((id for pattern, id in (*listed, *_UNLISTED_HOSTS.items()) if re.match(pattern, url)), None)
-
-
-def _price(table: ModelPrice, input_tokens: int) -> Price:
-    def rate(name: str) -> Decimal | None:
-        listed = getattr(table, name)
-        if listed is None or isinstance(listed, Decimal):
-            return listed
-        # Passing a tier's start moves every token of the call to that tier.
-        prices: list[Decimal] = [listed.base, *(t.price for t in listed.tiers if input_tokens > t.start)]
-        return prices[-1]
-
-    input, output, *cache = map(rate, _LISTED_AS)
-    return Price(input or ZERO, output or ZERO, *cache)

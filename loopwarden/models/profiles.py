@@ -44,12 +44,14 @@ class Profile:
     """Whether it passes requests to upstreams of differing price, and so must be given a ceiling."""
     switches_off: bool = False
     """Whether it takes `dial.off` for every model. Otherwise that depends on the model."""
-    structured_output: bool = False
-    """Whether it takes a JSON Schema for the reply, for a model that can keep to one."""
+    structured_output: bool = True
+    """False if it is known to take no JSON Schema for the reply."""
     marks_cache: bool = False
     """Whether a Chat request must mark what to cache."""
     regional_factor: Decimal = Decimal(1)
     """What inference in one region multiplies the price by."""
+    surcharge: Decimal = Decimal(1)
+    """What the address multiplies the listed price by."""
     model: Capabilities = field(default_factory=Capabilities)
 
     @exactly
@@ -79,8 +81,7 @@ _OPENAI_CHAT = Profile(
     Dial(_effort("none"), _effort),
     cap="max_completion_tokens",
     vendor="openai",
-    cache_factors={"cache_write": "1.25"},
-    structured_output=True,
+    cache_factors={"cache_write": "1.25", "cache_write_long": "2.5"},
 )
 _OPENAI = replace(
     _OPENAI_CHAT, dial=Dial(_reasoning("none"), _reasoning), format="responses", cap="max_output_tokens"
@@ -97,13 +98,13 @@ PROFILES = {
         format="messages",
         vendor="anthropic",
         cache_factors={"cache_write": "1.25", "cache_write_long": "2"},
-        structured_output=True,
     ),
     "deepseek": Profile(
         "https://api.deepseek.com/v1",
         ("DEEPSEEK_API_KEY",),
         Dial(_OFF, lambda level: _ON | _effort(level)),
         vendor="deepseek",
+        structured_output=False,
         switches_off=True,
         echo=("reasoning_content",),
         no_echo={"reasoning_content": ""},
@@ -116,12 +117,12 @@ PROFILES = {
         echo=("reasoning_details",),
         cache_factors={"cache_write": "1.25"},
         routes=True,
-        structured_output=True,
     ),
     "mimo": Profile(
         "https://api.xiaomimimo.com/v1",
         ("MIMO_API_KEY",),
         Dial(_OFF, lambda _: _ON),
+        structured_output=False,
         switches_off=True,
         cap="max_completion_tokens",
         echo=("reasoning_content",),
@@ -132,7 +133,6 @@ PROFILES = {
         ("GEMINI_API_KEY", "GOOGLE_API_KEY"),
         Dial(_effort("none"), _effort),
         vendor="google",
-        structured_output=True,
         no_signature={"extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}},
     ),
     "ollama": Profile(
@@ -176,6 +176,8 @@ def profile_for(provider: str, name: str, address: Address | None = None) -> Pro
     elsewhere = address and not address.local and address.url("") != profile.base_url
     if address and elsewhere and (vendor := vendor_at(address.url(""))):
         profile = _hosted(profile, vendor, name, model)
+    if address and _at_a_regional_price(address, name):
+        profile = replace(profile, surcharge=Decimal("1.1"))
     if profile.vendor == "anthropic" and re.match(r"([a-z-]+\.)?anthropic\.", name):
         profile = replace(profile, vendor="aws")  # only Bedrock has such names
     if provider == "ollama" and name.endswith((":cloud", "-cloud")):  # relayed to its paid service
@@ -203,6 +205,12 @@ def profile_for_tools(profile: Profile, effort: str | None) -> Profile:
     return replace(profile, format=_OPENAI.format, cap=_OPENAI.cap, dial=dial)
 
 
+def _at_a_regional_price(address: Address, name: str) -> bool:
+    """OpenAI and xAI charge a tenth more at a regional address, except for models before GPT-5.4."""
+    regional = address.host.endswith((".api.openai.com", ".api.x.ai"))
+    return regional and not re.match(r"(ft:)?(gpt-([34]|5(\.[1-3])?(?![.\d]))|chatgpt-4|o\d)", name.lower())
+
+
 def _hosted(profile: Profile, vendor: str, name: str, model: Capabilities) -> Profile:
     """The host decides the price and the fields, whichever provider's name led to it."""
     if vendor == profile.vendor:
@@ -210,10 +218,10 @@ def _hosted(profile: Profile, vendor: str, name: str, model: Capabilities) -> Pr
     own = next((each for each in PROFILES.values() if each.vendor == vendor and each.format == "chat"), None)
     priced_by = vendor if listing(vendor, name) else profile.vendor or vendor
     if profile.format != "chat":
-        return replace(profile, vendor=priced_by, routes=bool(own and own.routes), structured_output=False)
+        return replace(profile, vendor=priced_by, routes=bool(own and own.routes))
     if own is None:
         cap = _OPENAI_CHAT.cap if model.completion_cap else profile.cap
-        own = replace(profile, dial=_OPENAI_CHAT.dial, cap=cap, switches_off=False, structured_output=False)
+        own = replace(profile, dial=_OPENAI_CHAT.dial, cap=cap, switches_off=False)
     return replace(own, vendor=priced_by, keys=profile.keys, needs_key=profile.needs_key, free=False)
 
 

@@ -33,6 +33,8 @@ class BodyWriter:
     thinking: Thinking | None
     stream: bool
     extra: Json
+    takes_schemas: bool = True
+    """False once the server has shown that it takes none."""
 
     def profile_for(self, request: Request) -> Profile:
         if not request.tools:
@@ -77,6 +79,9 @@ class BodyWriter:
             extra.pop("parallel_tool_calls", None)
         return _merged(_merged(profile.dial.fields(self.thinking, request.max_output_tokens), extra), body)
 
+    def sends_schema(self, request: Request) -> bool:
+        return self._output_schema(request, self.profile_for(request)) is not None
+
     def signed(self, echo: Any, profile: Profile) -> Json | None:
         """A reply's reasoning, with the name of the only model that will be sent it."""
         return None if echo is None else {"author": self._author(profile), "data": echo}
@@ -112,7 +117,7 @@ class BodyWriter:
         return replace(message, echo=message.echo["data"] if ours else None)
 
     def _output_schema(self, request: Request, profile: Profile) -> Json | None:
-        supported = profile.structured_output and profile.model.structured_output
+        supported = self.takes_schemas and profile.structured_output and profile.model.structured_output
         taken = dig(self.extra, "text", "format") or dig(self.extra, "output_config", "format")
         return strict(request.output_schema) if request.output_schema and supported and not taken else None
 

@@ -12,7 +12,7 @@ from loopwarden.budget import BudgetAction, BudgetEnforcer, BudgetSummary
 from loopwarden.concurrency import Callback
 from loopwarden.errors import UsageError
 from loopwarden.messages import Usage
-from loopwarden.models.prices import Price
+from loopwarden.models.prices import IF_NEW, Price
 from loopwarden.models.profiles import split
 from loopwarden.models.tariff import Tariff
 from loopwarden.text import brief
@@ -114,5 +114,7 @@ class CostTracker:
         price = self._prices.get(model)
         provider, name = model.partition(":")[::2] if price else split(model)
         if (cost := Tariff(provider, name, price).cost(usage)) is None:
-            raise UsageError(f"no price is known for {brief(model)}: give one in the tracker's prices")
+            raise UsageError(
+                f"no price is known for {brief(model)}: give one in the tracker's prices, or {IF_NEW}"
+            )
         return cost

@@ -171,6 +171,11 @@ class Wrapper(OutsideAgent):
         self.goal = masked(line) if has_secret else line
         """The command as one line, with no secret in it."""
         super().__init__(os.path.basename(words[0]), settings, options, extensions, home, clock)
+        if (
+            self.settings.on_escalate == "ask"
+        ):  # the question would end the command, and no answer could undo that
+            self.settings = self.settings.updated({"on_escalate": "continue"})
+            self._given.add("on_escalate")
 
     def _check(self, settings: Settings) -> None:
         check_for_wrap(settings)

@@ -102,8 +102,8 @@ class RunService:
             if service.other_folder(spec) and not self.closing:  # a process has only one working folder
                 await self._apart.resume(run_id)
                 return
-            urls = service.restored_urls(spec, self.settings.notify)
-            agent = await offload(partial(service.rebuild, run_id, home=self.store, **urls))
+            secrets = service.restored_secrets(spec, self.settings)
+            agent = await offload(partial(service.rebuild, run_id, home=self.store, **secrets))
             await self._drive(agent, partial(agent.aresume, run_id))
 
     async def answer(self, run_id: str, *, approved: bool, budget: Amount | None, key: str | None) -> str:

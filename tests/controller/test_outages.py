@@ -70,7 +70,7 @@ def test_a_run_sits_through_a_five_hour_limit_and_a_twenty_minute_outage(clock, 
     assert time.strftime("%Y-%m-%d %H:%M", time.localtime(first.until)) in first.detail
 
 
-@pytest.mark.parametrize(("status", "most"), [(503, 90), (500, 28)])
+@pytest.mark.parametrize(("status", "most"), [(503, 90), (504, 28)])
 def test_it_parks_when_the_time_is_up_and_spaces_out_tries_that_may_be_billed(clock, status, most):
     began = clock.now()
     with Provider(lambda seen: Answer(status=status)) as server:

@@ -14,6 +14,8 @@ from loopwarden.testing import ManualClock
 from tests.gateway.programs import FORMATS, Served, ask, body, client, held_until, post, stream
 from tests.support import provider
 from tests.support.provider import KEY, KEYS, Answer, Provider
+from tests.support.provider_formats import FORMATS as WIRE
+from tests.support.provider_formats import Output
 
 
 @pytest.mark.parametrize("streamed", [False, True])
@@ -284,3 +286,12 @@ def test_a_reply_is_on_record_before_the_program_has_its_last_event(format, monk
 
     with Provider(["Yes"]) as server:
         assert Served(server, program).run().value == 1
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_stream_that_fails_before_any_output_is_retried_unseen_and_for_nothing(format):
+    wire = WIRE[format]
+    opening = wire.events(Output(0, "Lost", [], 0, False, 9, 9, True), {"model": "test"})[0]
+    with Provider([Answer(body=[opening, wire.error(529, "Overloaded")]), "Hi there"]) as server:
+        run = Served(server, lambda serving: ask(client(serving, format), format, stream=True)).run()
+    assert (run.value, run.result.cost) == ("Hi there", server.requests[1].cost)

@@ -136,11 +136,11 @@ def test_the_last_reply_is_cut_to_fit_on_anthropic_too():
 
 
 def test_each_retry_has_its_own_hold_and_a_refusal_costs_nothing():
-    retry = ModelRetryMiddleware(initial_delay=0, retry_on=(Exception,))
-    with Provider([Answer(status=503), Answer(status=500), "Found."]) as server:
+    retry = ModelRetryMiddleware(max_retries=3, initial_delay=0, retry_on=(Exception,))
+    with Provider([Answer(status=503), Answer(status=500), Answer(status=504), "Found."]) as server:
         out = invoke(create_agent(chat(server), middleware=[retry, GuardMiddleware(1, price=(1, 2))]))
     result = open_store().run(out["loopwarden"]["run_id"]).result
-    assert result.cost - result.cost_uncertain == server.requests[2].cost
+    assert result.cost - result.cost_uncertain == server.requests[3].cost
     assert 8192 * 2 <= result.cost_uncertain * 10**6 < 2 * 8192 * 2
 
 

@@ -10,9 +10,11 @@ import pytest
 
 from loopwarden import Agent
 from loopwarden.models import Fault, HttpModel
+from loopwarden.testing import ManualClock
 from tests.models.asking import ask, chat_events, chat_reply, every_format, failure, streamed_or_not
 from tests.models.test_cap import page
 from tests.support.provider import KEY, Answer, Provider
+from tests.support.provider_formats import FORMATS, Output
 
 
 def fault_of(answer, format="chat", **options):
@@ -39,10 +41,13 @@ def error(message="no", **rest):
         (400, [error("The input token count (9) exceeds the maximum")], Fault.OVERFLOW, False),
         (400, error("the request exceeds the available context size"), Fault.OVERFLOW, False),
         (413, "Request Entity Too Large", Fault.OVERFLOW, False),
-        (200, error(code=502), Fault.TRANSIENT, True),
-        (200, error(code=402), Fault.NO_CREDIT, True),
-        (200, error(code=401), Fault.FATAL, True),
-        (200, error(code="context_length_exceeded"), Fault.OVERFLOW, True),
+        *((status, error(), Fault.TRANSIENT, status == 504) for status in (500, 502, 504)),
+        (200, error(code=502), Fault.TRANSIENT, False),
+        (200, error(code=504), Fault.TRANSIENT, True),
+        (200, error(code=402), Fault.NO_CREDIT, False),
+        (200, error(code=401), Fault.FATAL, False),
+        (200, error(code="context_length_exceeded"), Fault.OVERFLOW, False),
+        (200, chat_reply() | error(code=502), Fault.TRANSIENT, True),
         (200, chat_reply(finish="insufficient_system_resource"), Fault.TRANSIENT, True),
         (200, [*chat_events({"content": "half"})[:1], error(code=429)], Fault.TRANSIENT, True),
     ],
@@ -63,8 +68,54 @@ def test_an_error_is_classed_by_status_and_body(status, body, fault, billed):
 )
 def test_an_error_inside_a_good_response_is_no_reply(format, body):
     found = fault_of(Answer(body=body), format)
-    assert (found.fault, found.billed) == (Fault.TRANSIENT, True)
+    assert (found.fault, found.billed) == (Fault.TRANSIENT, False)
     assert str(found).endswith("Try later")
+
+
+@every_format
+@pytest.mark.parametrize("thinking", [0, 3])
+def test_an_error_in_a_stream_is_free_only_until_the_model_has_begun(format, thinking):
+    events = FORMATS[format].events(Output(0, "Some words", [], thinking, False, 9, 9, True), {"model": "m"})
+    prelude = 2 if format == "messages" else 1
+    for sent in range(prelude + 3):
+        found = fault_of(Answer(body=[*events[:sent], FORMATS[format].error(529, "Busy")]), format)
+        assert found.billed is (sent > prelude)
+
+
+@pytest.mark.parametrize(
+    "failing",
+    [Answer(status=500), Answer(body=[{"type": "error"} | error("Overloaded", type="overloaded_error")])],
+    ids=["500", "event"],
+)
+def test_twenty_errors_before_any_output_leave_the_budget_for_the_work(failing):
+    with Provider([failing] * 20 + ["done"], price=(0, 30)) as server:
+        result = Agent(server.model("messages"), budget=1, model_retries=20, cooldown=0).run("Work.")
+    assert (result.content, result.cost, result.cost_uncertain) == ("done", server.requests[-1].cost, 0)
+
+
+@pytest.mark.parametrize(
+    ("words", "delay"),
+    [
+        ("Rate limit reached on tokens per min. Please try again in 14s. Visit the docs.", 14),
+        ("Please try again in 250ms.", 0.25),
+        ("Please try again in 1m26.5s. Need more tokens?", 86.5),
+        ("Please retry after 6 seconds.", 6),
+        ("Please retry in 41.5s", 41.5),
+        ("Please try again in a moment.", None),
+        ("Please try again in 3 stages.", None),
+    ],
+)
+def test_a_delay_in_an_errors_words_is_read(words, delay):
+    assert fault_of(Answer(status=429, body=error(words))).retry_after == delay
+    assert fault_of(Answer(body=[error(words, code="rate_limit_exceeded")])).retry_after == delay
+
+
+def test_a_run_waits_as_long_as_an_errors_words_ask():
+    clock = ManualClock()
+    began = clock.now()
+    with Provider([Answer(status=429, body=error("Please try again in 14s.")), "done"]) as server:
+        assert Agent(server.model(), clock=clock).run("Work.").content == "done"
+    assert 14 <= clock.now() - began < 15
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,9 @@
 from typing import Literal
 
 import pytest
+from pydantic import BaseModel
 
-from loopwarden import Agent, tool
+from loopwarden import Agent, Controller, tool
 from loopwarden.messages import Message, ToolSpec
 from loopwarden.models import Fault, HttpModel, Price
 from loopwarden.models.token_bounds import carried, message_size, request_size
@@ -87,3 +88,23 @@ def test_the_whole_loop_records_the_servers_own_counts(llama, format):
     assert all(input <= bound for (input, _), bound in zip(counts, holds, strict=True))
     assert result.tokens_used == sum(map(sum, counts))
     assert result.cost * 10**6 == sum(input + 2 * output for input, output in counts)
+
+
+class Verdict(BaseModel):
+    mood: Literal["happy", "sad"]
+    certain: bool
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("spec", ["compatible:test", "openai:test"])
+def test_a_model_too_weak_to_write_json_by_itself_gives_a_reply_of_the_type_wanted(llama, spec):
+    own = HttpModel(spec, base_url=llama.url, api_key="none", price=Price(1, 2))
+    controller, found = Controller(1), []
+
+    @controller.on_enter_execute
+    def execute(ctx):
+        for text in ("I won the race.", "My dog died."):
+            found.append(ctx.call(own, f"What is the mood of: {text}", output=Verdict, max_output_tokens=64))
+
+    controller.on_enter_evaluate(lambda: True)
+    assert (controller.run().stop_reason, [type(each) for each in found]) == ("completed", [Verdict] * 2)

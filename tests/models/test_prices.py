@@ -1,10 +1,16 @@
+import tomllib
 from datetime import UTC, datetime
 from decimal import Decimal
+from pathlib import Path
 
 import genai_prices
+import httpx
 import pytest
 from genai_prices.data_snapshot import get_snapshot
+from packaging.requirements import Requirement
+from packaging.version import Version
 
+from loopwarden import Agent
 from loopwarden.errors import UsageError
 from loopwarden.messages import Usage
 from loopwarden.models import HttpModel, Price, Rates
@@ -224,3 +230,31 @@ def test_one_hour_writes_that_a_gateway_reports_are_charged_as_such():
     usage = {"input_tokens": 0, "cache_creation_input_tokens": 1000, "cache_creation": breakdown}
     reply = reply_with(usage | {"output_tokens": 1}, "anthropic:claude-sonnet-5-5")
     assert reply.cost * MILLION == 250 + 3600 + 10
+
+
+@pytest.mark.parametrize(
+    ("spec", "host", "usual", "factor"),
+    [
+        ("openai:gpt-6.1-terra", "eu.api.openai.com", "api.openai.com", "1.1"),
+        ("compatible:gpt-5.4", "us.api.openai.com", "api.openai.com", "1.1"),
+        ("openai:gpt-5.2", "eu.api.openai.com", "api.openai.com", "1"),
+        ("openai:gpt-4.1", "eu.api.openai.com", "api.openai.com", "1"),
+        ("compatible:grok-4.6", "us.api.x.ai", "api.x.ai", "1.1"),
+    ],
+)
+def test_a_regional_address_is_held_and_charged_at_its_price(spec, host, usual, factor):
+    reply = chat_reply(output=[], usage=counts() | {"input_tokens": 1000, "output_tokens": 100})
+    options = {"api_key": KEY, "transport": httpx.MockTransport(lambda _: httpx.Response(200, json=reply))}
+    here, there = (HttpModel(spec, base_url=f"https://{each}/v1", **options) for each in (host, usual))
+    assert here.rates(0).output == there.rates(0).output * Decimal(factor)
+    assert ask(here, tools=()).cost == ask(there, tools=()).cost * Decimal(factor) > 0
+    given = HttpModel(spec, base_url=f"https://{host}/v1", price=Price(0, 2), **options)
+    assert given.rates(0).output * MILLION == 2
+
+
+def test_a_model_that_is_newer_than_the_price_list_names_an_upgrade_that_our_pin_allows():
+    with pytest.raises(UsageError, match="pip install --upgrade genai-prices"):
+        Agent("anthropic:claude-sonnet-9-9", budget=1).run("Work")
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    [pin] = [each for each in map(Requirement, project["dependencies"]) if each.name == "genai-prices"]
+    assert f"0.{Version(genai_prices.__version__).minor + 1}" in pin.specifier

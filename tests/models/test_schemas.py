@@ -8,7 +8,7 @@ from loopwarden.messages import ToolSpec
 from loopwarden.models import HttpModel, Price
 from loopwarden.models.token_bounds import message_size, request_size
 from tests.models.asking import GOAL, ask, every_format
-from tests.support.provider import KEY, Provider
+from tests.support.provider import KEY, Answer, Provider
 from tests.support.provider_rules import output_schema
 
 
@@ -87,9 +87,29 @@ def test_a_schema_that_might_be_refused_is_not_sent(kind):
     assert output_schema(asked_for(TypeAdapter(kind).json_schema(), STRUCTURED[0]).body) is None
 
 
-@pytest.mark.parametrize("spec", ["anthropic:claude-opus-9", "deepseek:deepseek-v4-pro", "ollama:gpt-6-sol"])
-def test_no_schema_is_sent_to_a_model_that_is_not_known_to_take_one(spec):
+@pytest.mark.parametrize("spec", ["anthropic:claude-opus-4-1", "deepseek:deepseek-v4-pro", "openai:gpt-4"])
+def test_no_schema_is_sent_to_a_model_that_is_known_to_take_none(spec):
     assert output_schema(asked_for(ById.model_json_schema(), spec).body) is None
+
+
+@pytest.mark.parametrize(
+    "spec",
+    ["anthropic:claude-sonnet-5-6", "openai:gpt-7", "gemini:gemini-5", "compatible:mine", "ollama:qwen3"],
+)
+def test_a_model_that_we_do_not_know_is_sent_the_schema(spec):
+    assert output_schema(asked_for(ById.model_json_schema(), spec).body)["required"] == ["kind", "id"]
+
+
+def test_a_server_that_refuses_a_schema_is_asked_without_one_from_then_on():
+    def script(seen):
+        refusal = Answer(status=400, body={"error": {"message": "This response_format type is unavailable"}})
+        return refusal if output_schema(seen.body) else "{}"
+
+    with Provider(script) as server:
+        model = server.model()
+        replies = [ask(model, output_schema=ById.model_json_schema()) for _ in range(2)]
+    assert [seen.status for seen in server.requests] == [400, 200, 200]
+    assert sum(reply.cost for reply in replies) == server.bill
 
 
 @every_format

@@ -71,6 +71,8 @@ def test_a_command_that_runs_again_is_told_again_what_the_user_has_said(goes_on)
 
     with Provider(script) as server:
         cli(*words(server), *ASK)
+        if goes_on == "resume":
+            cli("resume", RUN), cli("approve", RUN)
         assert cli(goes_on, RUN, "--say", "Use tabs").returncode == 0
     assert [said(server.requests[-1]).count(each) for each in ("Use blue", "Use tabs")] == [1, 1]
 
@@ -108,20 +110,20 @@ def test_the_command_gets_no_real_key_under_any_name(tmp_path, monkeypatch):
 
 def test_a_command_that_fails_fails_the_run_and_is_not_run_again(tmp_path):
     done = wrap(["sh", "-c", f"echo ran >> {tmp_path}/log; exit 3"])
-    assert (done.exit_status, done.detail) == (1, "the command exited with status 3")
+    assert done.exit_status == 1 and done.detail.startswith("the command exited with status 3")
     assert (tmp_path / "log").read_text() == "ran\n"
 
 
 @pytest.mark.slow
 def test_only_after_approve_resume_runs_it_again_in_its_own_folder(tmp_path):
-    with Provider([Answer("One.", output_tokens=3900), "Two.", "Three."], price=(0, 100)) as server:
+    with Provider(["One.", Answer(status=402), "Two.", "Three."]) as server:
         script = 'pwd >> log; "$@" && "$@"'
         command = ["sh", "-c", script, "sh", *ASK, "--max-tokens", "5"]
         done = cli(*words(server, "--budget", "0.4"), *command, cwd=tmp_path)
-        assert done.returncode == 4 and "runs it again from its start" in done.stderr
+        assert done.returncode == 4 and "run again from its start" in done.stderr
         unanswered = cli("resume", RUN)
         assert unanswered.returncode == 4 and (tmp_path / "log").read_text().split() == [str(tmp_path)]
-        cli("approve", RUN, "--budget", "1")
+        cli("approve", RUN)
         done = cli("resume", RUN)
     assert (done.returncode, done.stdout) == (0, "Two.\nThree.\n")
     assert (tmp_path / "log").read_text().split() == [str(tmp_path)] * 2

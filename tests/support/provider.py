@@ -56,7 +56,7 @@ class Answer:
     """Tokens of reasoning, which come first. More than the cap thinks the whole reply away."""
     latency: float = 0
     status: int = 200
-    """Any other is an error. As at a provider, only 500, 502 and 504 are billed."""
+    """Any other is an error. Only a proxy's is billed: a 504, or a 500 or 502 whose `body` is text."""
     body: Any = None
     """JSON, text or bytes to send in place of the reply or the error. A list of dicts is sent as events."""
     headers: dict = field(default_factory=dict)
@@ -185,7 +185,7 @@ class Provider:
             answer = Answer(status=400, body=wire.error(400, str(error)))
         seen.status = answer.status
         payload = wire.error(answer.status, f"scripted error {answer.status}")
-        if answer.status in (200, 500, 502, 504):
+        if answer.status in (200, 504) or (answer.status in (500, 502) and isinstance(answer.body, str)):
             output = _generate(answer, seen)
             self._charge(seen, output, sizes)
             if answer.status == 200:

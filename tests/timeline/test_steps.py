@@ -19,10 +19,10 @@ def lines_of(result):
 
 
 def test_the_tries_of_an_outage_are_one_part_with_all_their_cost():
-    with Provider([Answer(status=500)] * 9 + ["done"]) as server:
+    with Provider([Answer(status=504)] * 9 + ["done"]) as server:
         result = Agent(server.model(), wait_out="8h", clock=ManualClock()).run("go")
     failure, wait, *rest = lines_of(result)
-    assert failure.startswith("error, the last of 9 failed tries: ") and "HTTP 500" in failure
+    assert failure.startswith("error, the last of 9 failed tries: ") and "HTTP 504" in failure
     assert wait.startswith("waiting (waiting_out): going on at ")
     assert sorted(rest) == ["compatible:test answers again", "model: done"]
     assert f"charged {show_dollars(result.cost_uncertain)}, uncertain" in parts_of(result)[0].facts

@@ -26,7 +26,7 @@ from loopwarden.integrations.langchain.request import SentHistory, capped, own_c
 from loopwarden.journal import Reason, Result
 from loopwarden.messages import ToolCall
 from loopwarden.models import Fault, ModelError, Price
-from loopwarden.models.faults import refused
+from loopwarden.models.faults import is_free
 from loopwarden.models.tariff import Tariff
 from loopwarden.settings import DEFAULTS
 from loopwarden.text import cut
@@ -122,7 +122,9 @@ class Invocation:
         if self.ended:
             return
         status = getattr(error, "status_code", None)
-        free = (isinstance(status, int) and refused(status)) or _never_connected(error)
+        # An error in a stream has the status 200, and the client does not say whether output came before it.
+        answered = isinstance(status, int) and status >= 300 and is_free(status, getattr(error, "body", None))
+        free = answered or _never_connected(error)
         # Not the error's own words, which can quote the key.
         summary = f"{held.tariff.name} failed with {type(error).__name__}" + f" ({status})" * bool(status)
         held.call.failed(ModelError(summary, Fault.TRANSIENT, billed=not free))

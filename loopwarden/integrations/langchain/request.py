@@ -15,9 +15,19 @@ from loopwarden.messages import ToolSpec, Usage
 from loopwarden.models import Price
 from loopwarden.models.input_bound import InputBound
 from loopwarden.models.tariff import Tariff
+from loopwarden.models.terms import CACHE_MARKS, Terms
 from loopwarden.models.token_bounds import request_size
 
 _OTHER_CAP_FIELDS = ("max_output_tokens", "num_predict", "max_new_tokens")
+# The attributes of a chat model that can change the price.
+_SENT_AS_THEY_ARE = (
+    *("service_tier", "speed", "inference_geo", "n", "reasoning", "prompt_cache_options"),
+    *("context_management", "mcp_servers", "container"),
+)
+_COUNTED = (
+    *("messages", "tools", "max_tokens", "max_completion_tokens", *_OTHER_CAP_FIELDS),
+    *("strict", "stream", "stream_options", "stream_usage", "betas", "extra_headers", "timeout"),
+)
 
 
 def identity(model: BaseChatModel) -> tuple[str, str]:
@@ -32,7 +42,31 @@ def identity(model: BaseChatModel) -> tuple[str, str]:
 def tariff_for(request: ModelRequest, price: Price | None) -> Tariff:
     model = request.model
     urls = (getattr(model, field, None) for field in ("base_url", "openai_api_base", "anthropic_api_url"))
-    return values.tariff_of(*identity(model), price, next(filter(None, urls), None))
+    return values.tariff_of(*identity(model), price, next(filter(None, urls), None), _terms(request))
+
+
+def _terms(request: ModelRequest) -> Terms:
+    """From the fields that the model and the call add to the request, and from its tools and blocks."""
+    model = request.model
+    fields = {name: getattr(model, name, None) for name in _SENT_AS_THEY_ARE}
+    fields |= (getattr(model, "model_kwargs", None) or {}) | request.model_settings
+    fields |= (getattr(model, "extra_body", None) or {}) | (fields.pop("extra_body", None) or {})
+    # LangChain rewrites its own blocks for the provider, and passes on only their cache marks as they are.
+    messages = filter(None, [request.system_message, *request.messages])
+    blocks = (
+        block for message in messages if not isinstance(message.content, str) for block in message.content
+    )
+    marks = [
+        {name: block[name]}
+        for block in blocks
+        if isinstance(block, dict)
+        for name in CACHE_MARKS
+        if name in block
+    ]
+    tools = [
+        tool for tool in request.tools if isinstance(tool, dict) and tool.get("type", "object") != "object"
+    ]
+    return Terms.of(fields | {"messages": marks, "tools": tools}, _COUNTED)
 
 
 def own_cap(request: ModelRequest) -> int | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
@@ -17,7 +18,9 @@ from loopwarden.messages import Finish, Message, ToolCall, Usage
 from loopwarden.models import Price, Reply
 from loopwarden.models.address import Address
 from loopwarden.models.formats.anthropic import is_regional
+from loopwarden.models.formats.wire import dig
 from loopwarden.models.tariff import Tariff
+from loopwarden.models.terms import Terms
 from loopwarden.models.token_bounds import message_size
 from loopwarden.settings import Settings
 from loopwarden.text import encodable
@@ -32,14 +35,18 @@ _FINISHES: dict[str, Finish] = {
 }
 
 
-def tariff_of(provider: str, model: str, price: Price | None, url: object = None) -> Tariff:
+def tariff_of(
+    provider: str, model: str, price: Price | None, url: object = None, terms: Terms | None = None
+) -> Tariff:
     """For a provider as LangChain names it, at the address that the model was given, if any."""
     address = None
     with contextlib.suppress(UsageError):
         url = url or (os.environ.get("OLLAMA_HOST") if provider == "ollama" else None)
         address = Address.parse(str(url)) if url else None
-    # We do not write these requests, so any of them may ask for the one-hour cache.
-    return Tariff(_PROVIDERS.get(provider, provider), model, price, address, long_writes=True)
+    # Code that runs after ours may still ask for a long-lived cache.
+    return Tariff(
+        _PROVIDERS.get(provider, provider), model, price, address, terms or Terms(), long_writes=True
+    )
 
 
 def price_of(value: Pricing | None) -> Price | None:
@@ -83,15 +90,20 @@ def reply_of(message: BaseMessage, tariff: Tariff) -> Reply:
     keys = ("finish_reason", "stop_reason", "done_reason", "status")
     why = next((str(said).lower() for key in keys if (said := message.response_metadata.get(key))), "")
     finish = _FINISHES.get("" if seen.calls else why, "stop")  # LangChain runs the calls regardless
-    regional = is_regional(message.response_metadata.get("usage"))
-    return Reply(seen, finish, usage, tariff.cost(usage, regional=regional) if usage else None)
+    if usage is None:
+        return Reply(seen, finish)
+    reported, tier = map(message.response_metadata.get, ("usage", "service_tier"))
+    itemised = bool(usage.cache_write_long or dig(reported, "cache_creation"))
+    cost = tariff.cost(usage, tier=tier, regional=is_regional(reported), itemised=itemised)
+    return Reply(seen, finish, usage, cost)
 
 
 def _usage(message: BaseMessage) -> Usage | None:
     said = getattr(message, "usage_metadata", None)
     if not said or not said["input_tokens"]:
         return None
-    cache, given = said.get("input_token_details", {}), said["input_tokens"]
+    given, details = said["input_tokens"], said.get("input_token_details", {})
+    cache = {re.sub("^(priority|flex)_", "", name): count for name, count in details.items()}
     long = cache.get("ephemeral_1h_input_tokens") or 0
     written = max(cache.get("cache_creation") or 0, long + (cache.get("ephemeral_5m_input_tokens") or 0))
     output = max(said["output_tokens"], said["total_tokens"] - given)

@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import replace
 from typing import Any
 
 from loopwarden.messages import Message, ToolCall, Usage
 from loopwarden.models.base import Request
-from loopwarden.models.formats.wire import CACHE_MARK, Draft, Piece, clean, cost_of, dig, replay, usage_of
+from loopwarden.models.formats.wire import (
+    CACHE_MARK,
+    Draft,
+    Piece,
+    clean,
+    cost_of,
+    count_long_writes,
+    dig,
+    replay,
+    usage_of,
+)
 from loopwarden.models.profiles import Json, Profile
 
 PATH = "/messages"
@@ -68,6 +77,7 @@ def read(body: Json, profile: Profile) -> Draft:
     usage = body.get("usage")
     draft = Draft(usage=_usage(usage), cost=cost_of(usage))
     draft.regional = is_regional(usage)
+    count_long_writes(draft, dig(usage, "cache_creation", "ephemeral_1h_input_tokens"))
     layout: list[Json] = []
     for block in body["content"]:
         if block["type"] == "text":
@@ -89,14 +99,17 @@ def read(body: Json, profile: Profile) -> Draft:
     return draft
 
 
+def has_output(data: Json) -> bool:
+    return bool(data.get("content") or data.get("content_block") or dig(data, "usage", "output_tokens"))
+
+
 def is_regional(usage: Any) -> bool:
     """Whether the call was served from one region, which costs more."""
     return dig(usage, "inference_geo") not in (None, "", "global", "not_available")
 
 
 def _usage(reported: Any) -> Usage | None:
-    long = dig(reported, "cache_creation", "ephemeral_1h_input_tokens")
-    usage = usage_of(
+    return usage_of(
         dig(reported, "input_tokens"),
         dig(reported, "output_tokens"),
         apart=True,
@@ -104,10 +117,6 @@ def _usage(reported: Any) -> Usage | None:
         cache_write=dig(reported, "cache_creation_input_tokens"),
         reasoning=dig(reported, "output_tokens_details", "thinking_tokens"),
     )
-    if usage is None or type(long) is not int or long < 0:
-        return usage
-    # We never ask for the one-hour cache, but a gateway might.
-    return replace(usage, cache_write_long=min(long, usage.cache_write))
 
 
 class _Stream:

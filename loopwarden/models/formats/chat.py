@@ -111,6 +111,12 @@ def read(body: Json, profile: Profile) -> Draft:
     return draft
 
 
+def has_output(data: Json) -> bool:
+    said = (dig(choice, part) for choice in data.get("choices") or () for part in ("delta", "message"))
+    written = any(dig(each, name) for each in said for name in (*_TEXTS, "reasoning_details", "tool_calls"))
+    return written or bool(dig(data, "usage", "completion_tokens"))
+
+
 def _text(content: Any) -> str:
     if isinstance(content, list):
         return "".join(part["text"] for part in content if part.get("type") == "text")

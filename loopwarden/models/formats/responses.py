@@ -5,7 +5,18 @@ from __future__ import annotations
 from loopwarden.messages import ToolCall
 from loopwarden.models.base import Request
 from loopwarden.models.formats import chat
-from loopwarden.models.formats.wire import Draft, Failed, Piece, clean, cost_of, dig, dumps, replay, usage_of
+from loopwarden.models.formats.wire import (
+    Draft,
+    Failed,
+    Piece,
+    clean,
+    cost_of,
+    count_long_writes,
+    dig,
+    dumps,
+    replay,
+    usage_of,
+)
 from loopwarden.models.profiles import Json, Profile
 
 PATH = "/responses"
@@ -71,6 +82,9 @@ def read(body: Json, profile: Profile) -> Draft:
         cache_write=dig(usage, "input_tokens_details", "cache_write_tokens"),
         reasoning=dig(usage, "output_tokens_details", "reasoning_tokens"),
     )
+    count_long_writes(
+        draft, dig(usage, "input_tokens_details", "cache_write_tokens_details", "ttl_12h_tokens")
+    )
     layout: list[Json] = []
     for item in body["output"]:
         if item["type"] == "message":
@@ -94,6 +108,12 @@ def read(body: Json, profile: Profile) -> Draft:
             "refused" if dig(body, "incomplete_details", "reason") == "content_filter" else "length"
         )
     return draft
+
+
+def has_output(data: Json) -> bool:
+    response = data.get("response") or data
+    written = dig(response, "output") or dig(response, "usage", "output_tokens")
+    return bool(written or data.get("item") or data.get("delta"))
 
 
 class _Stream:

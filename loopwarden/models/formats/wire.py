@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any, NamedTuple, Protocol
 
@@ -38,6 +38,8 @@ class Draft:
     tier: str | None = None
     regional: bool = False
     """Whether it was served from one region."""
+    itemised: bool = False
+    """Whether its usage tells long-lived cache writes from the others."""
 
 
 class Piece(NamedTuple):
@@ -78,6 +80,9 @@ class Format(Protocol):
 
     def read(self, body: Json, profile: Profile) -> Draft: ...
 
+    def has_output(self, data: Json) -> bool:
+        """Whether a reply or an event shows that the model has begun to write or to think."""
+
     def stream(self) -> Stream: ...
 
 
@@ -98,6 +103,13 @@ def usage_of(
     reasoning = parts.pop("reasoning", 0) or hidden
     output += reasoning if reasoning > output + hidden else hidden
     return Usage(input, output, reasoning=reasoning, **parts)
+
+
+def count_long_writes(draft: Draft, long: Any) -> None:
+    """Note how many of the draft's cache writes were long-lived, if `long` is a count."""
+    if draft.usage and type(long) is int and long >= 0:
+        draft.usage = replace(draft.usage, cache_write_long=min(long, draft.usage.cache_write))
+        draft.itemised = True
 
 
 @exactly
