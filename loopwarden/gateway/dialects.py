@@ -72,9 +72,9 @@ class Dialect(ABC):
         """Add the user's `text` after the tool results that end at `place`."""
         history.insert(place + 1, {"role": "user", "content": text})
 
-    def error(self, status: int, message: str) -> Json:
+    def error(self, status: int, message: str, code: str = "") -> Json:
         kind = "server_error" if status >= 500 else "invalid_request_error"
-        return {"error": {"message": message, "type": kind, "param": None, "code": None}}
+        return {"error": {"message": message, "type": kind, "param": None, "code": code or None}}
 
     def error_event(self, message: str) -> str:
         """The end of a stream that has broken off."""
@@ -95,6 +95,9 @@ class Messages(Dialect):
     }
 
     def parts(self, body: Json) -> Iterator[Part]:
+        if body.get("thread"):  # at this code, the official client's tool runner goes on without a thread
+            cause = unbounded("state that the provider keeps (thread)", _STATE)
+            raise Refused(str(cause), code="thread_unsupported_request")
         Part.of("system", 0, {}, body.get("system"))  # for what it refuses
         for place, message in enumerate(body["messages"]):
             role, content = _ROLES[message["role"]], message["content"]
@@ -144,9 +147,10 @@ class Messages(Dialect):
         end = 1 + max(at for at, block in enumerate(blocks) if block["type"] == "tool_result")
         blocks.insert(end, {"type": "text", "text": text})
 
-    def error(self, status: int, message: str) -> Json:
+    def error(self, status: int, message: str, code: str = "") -> Json:
         kind = self._ERRORS.get(status, "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": message}}
+        details = {"details": {"error_code": code}} if code else {}
+        return {"type": "error", "error": {"type": kind, "message": message, **details}}
 
     def error_event(self, message: str) -> str:
         return f"event: error\n{super().error_event(message)}"

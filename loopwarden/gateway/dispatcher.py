@@ -160,7 +160,8 @@ class Dispatcher:
                 self._end(Stop(Reason.STUCK, conversation.stopped))
         elif isinstance(error, UsageError):
             self.refused(str(error))
-            outlet.refuse(error.status if isinstance(error, Refused) else 400, self.refusal)
+            status, code = (error.status, error.code) if isinstance(error, Refused) else (400, "")
+            outlet.refuse(status, self.refusal, code)
         else:
             self._end(error)
             self._turn_away(outlet)

@@ -91,14 +91,15 @@ class Outlet:
             self.refuse(400, if_empty)
         self._end()
 
-    def refuse(self, status: int, cause: str) -> None:
+    def refuse(self, status: int, cause: str, code: str = "") -> None:
         """Answer with an error of our own, unless the response is complete."""
         message = encodable(f"loopwarden: {cause}")
         if self.begun:
             self._send(self.dialect.error_event(message).encode())
         else:
             headers = {"content-type": "application/json"} | _FINAL
-            self.head.set_result(Head(status, headers, dumps(self.dialect.error(status, message)).encode()))
+            body = dumps(self.dialect.error(status, message, code)).encode()
+            self.head.set_result(Head(status, headers, body))
         self._end()
 
     def hang_up(self) -> None:

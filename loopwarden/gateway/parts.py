@@ -25,9 +25,10 @@ _encode = json.JSONEncoder(sort_keys=True).encode  # with spaces and escapes, as
 class Refused(UsageError):
     """The gateway will not send this request, and answers it with `status`. The run goes on."""
 
-    def __init__(self, cause: str, status: int = 400) -> None:
+    def __init__(self, cause: str, status: int = 400, code: str = "") -> None:
+        """`code` is the provider's own name for such a refusal, if its clients act on that."""
         super().__init__(cause)
-        self.status = status
+        self.status, self.code = status, code
 
 
 def unbounded(what: str, cure: str = "") -> Refused:

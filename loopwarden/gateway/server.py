@@ -60,7 +60,7 @@ class Application:
         if not self._has_key(request):
             outlet.refuse(401, "this is not the key that the program was given")
             return outlet
-        self._dispatcher.requests += 1
+        self._dispatcher.requests += request.method == "POST"
         try:
             if request.method != "POST" or path not in _PATHS:
                 what = brief(f"{request.method} {request.scope['path']}")

@@ -24,7 +24,7 @@ class Serving:
 
     @property
     def requests(self) -> int:
-        """How many requests the program has made with its key."""
+        """How many calls the program has made with its key, whether or not they were sent on."""
         return self._dispatcher.requests
 
     @property

@@ -59,6 +59,7 @@ _PLAIN = _words("""
     file_id transformations citations annotations logprobs parsed parsed_output parsed_arguments
     thinking signature summary encrypted_content reasoning_content reasoning_details thinking_blocks
     extra_content provider_specific_fields prefix partial clear_at effort author recipient
+    metadata reasoning_items created_by internal_chat_message_metadata_passthrough encrypted_function_args
     call_id tool_call_id tool_use_id tool_name toolset_name namespace caller is_error function_call
     input arguments action operation execution environment async stdout stderr outcome max_output_length
     parameters input_schema output_schema input_examples format strict defer_loading allowed_callers

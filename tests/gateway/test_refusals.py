@@ -2,6 +2,7 @@ import copy
 import json
 import random
 
+import anthropic
 import pytest
 
 from loopwarden import Controller, State, UsageError
@@ -9,7 +10,7 @@ from loopwarden.gateway import Gateway
 from loopwarden.journal import events as ev
 from loopwarden.models import KEY_VARIABLES
 from loopwarden.settings import Settings
-from tests.gateway.programs import FORMATS, Served, ToolLoop, Unchecked, body, post
+from tests.gateway.programs import FORMATS, Served, ToolLoop, Unchecked, body, client, post
 from tests.support.provider import Answer, Provider
 
 
@@ -187,3 +188,20 @@ def test_no_damaged_request_fails_the_run(format, tmp_path):
         settings = {"stuck_threshold": "unlimited"}
         run = Served(server, program, 1000, home=tmp_path, settings=settings).run()
     assert (run.value, run.result.state, run.of(ev.Failed)) == ({200, 400}, State.COMPLETE, [])
+
+
+def test_anthropics_tool_runner_goes_on_without_the_thread_that_it_asks_for():
+    @anthropic.beta_tool
+    def look(place: str) -> str:
+        """Look there."""
+        return f"nothing in the {place}"
+
+    def program(serving):
+        request = body("messages", tools=[look])
+        return client(serving, "messages").beta.messages.tool_runner(**request).until_done().content[0].text
+
+    with Provider([("look", {"place": "attic"}), "Not found"]) as server:
+        run = Served(server, program).run()
+    assert (run.value, run.serving.refusal, run.result.cost) == ("Not found", "", server.bill)
+    assert server.requests[1].results == ["nothing in the attic"]
+    assert not any("thread" in seen.body for seen in server.requests)
