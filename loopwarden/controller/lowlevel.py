@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from dataclasses import replace
 from decimal import Decimal
 from functools import partial
 from typing import Any, TypeVar
 
 from loopwarden.budget import Unit
+from loopwarden.concurrency import offload
 from loopwarden.controller import calls
 from loopwarden.controller.hold import holds_around
 from loopwarden.controller.interrupts import Interrupt, Wait
@@ -85,6 +87,15 @@ class LowLevel:
         run = ToolRun(self._run, call, key, 0, key=key)
         run.conversation = conversation
         return run
+
+    async def notify_of(self, wait: Wait) -> None:
+        """Tell the user of a long wait that a callback sits out, and that the driver therefore never sees."""
+        if notifier := self._run.notifier:
+            until = self._recorder.clock.now() + (wait.seconds or 0)
+            result = replace(
+                self._run.fold.result(), stop_reason=wait.reason, detail=wait.detail, resume_at=until
+            )
+            await offload(partial(notifier.send, result), grace=0)
 
     def due(self) -> Interrupt | None:
         """What the budget's thresholds call for. A callback that makes many calls looks before each."""

@@ -125,7 +125,7 @@ class Dispatcher:
             reply = await relay.run()
             self.replies, self.refusal, self._cut = self.replies + 1, "", relay.cut
             relay.conversation.replies += 1
-            self._returns = 0
+            self._returns, self._shared.notified = 0, False
             self.cuts.update(filter(None, [relay.cut_by]))
             if reply.message.text and self._in_main(relay):
                 self.text = reply.message.text

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import math
 import re
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from datetime import UTC, datetime
 from loopwarden.budget import Quote
 from loopwarden.controller import Context, Stop, Wait
 from loopwarden.controller.model_call import WHOLE_REPLY, ModelCall
+from loopwarden.controller.notifier import LONG_WAIT
 from loopwarden.gateway.bounds import Counted, input_bound
 from loopwarden.gateway.conversations import Conversations, mark, new_words, opening
 from loopwarden.gateway.outlet import Outlet
@@ -21,6 +23,7 @@ from loopwarden.gateway.upstreams import Route, Upstreams
 from loopwarden.headers import secrets_among
 from loopwarden.journal import Reason
 from loopwarden.journal import events as ev
+from loopwarden.log import log
 from loopwarden.messages import Message
 from loopwarden.models import CallFailed, Fault, ModelError, Reply
 from loopwarden.models.base import output_cap
@@ -65,6 +68,8 @@ class Shared:
     """The one rest that the cooldown threshold calls for."""
     resumable: bool = True
     """Whether the program can be ended, and later go on where it was."""
+    notified: bool = False
+    """Whether the user has been told of a long wait since the last reply."""
 
     @property
     def longest_wait(self) -> float:
@@ -121,11 +126,20 @@ class Relay:
             raise wait
         if self.wanted:
             self.waiting_for = wait.detail
+            await self._tell_of(wait)
             await self._ctx.lowlevel.sit_out(wait)
             self.waiting_for = ""
         if self._outlet.begun or not self.wanted:
             self.conversation.unanswered = self._key
             raise BrokenOff(wait.detail) from None
+
+    async def _tell_of(self, wait: Wait) -> None:
+        log(logging.INFO, "waiting", run_id=self._ctx.run_id, reason=wait.reason.value, detail=wait.detail)
+        shared = self._shared
+        # A program that can be resumed is ended for a long wait, and the run then notifies by itself.
+        if self._waited >= LONG_WAIT and not (shared.resumable or shared.notified):
+            shared.notified = True
+            await self._ctx.lowlevel.notify_of(wait)
 
     async def _heed_thresholds(self) -> None:
         due, shared = self._ctx.lowlevel.due(), self._shared

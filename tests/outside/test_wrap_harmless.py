@@ -1,5 +1,6 @@
 """`wrap` does not harm the program that it wraps."""
 
+import json
 import sys
 from decimal import Decimal
 from pathlib import Path
@@ -37,13 +38,18 @@ def test_a_batch_that_fits_its_budget_finishes_with_no_question(capfd):
     assert capfd.readouterr().out.count(" stop\n") == 100
 
 
-def test_with_wait_out_the_command_lives_through_an_outage_of_hours(tmp_path):
+def test_with_wait_out_the_command_lives_through_an_outage_of_hours_and_the_user_is_told(tmp_path, caplog):
     clock, (command, starts) = ManualClock(), logged(tmp_path, ASK)
     ends = clock.now() + 3 * 3600
+    night = {"wait_out": "6h", "notify_command": f"sh -c 'cat; echo' >> {tmp_path}/messages", "clock": clock}
+    caplog.set_level("INFO", "loopwarden")
     with Provider(lambda _: Answer(status=503) if clock.now() < ends else "Back.") as server:
-        wrapper = Wrapper(command, base_url=server.url, price=server.price, wait_out="6h", clock=clock)
+        wrapper = Wrapper(command, base_url=server.url, price=server.price, **night)
         done = wrapper.run(wrapper.goal)
     assert (done.stop_reason, done.content, starts()) == (Reason.COMPLETED, "Back.", 1)
+    messages = filter(None, (tmp_path / "messages").read_text().splitlines())
+    assert [json.loads(each)["event"] for each in messages] == ["waiting", "ended"]
+    assert "waiting_out" in caplog.text
 
 
 @pytest.mark.slow
