@@ -12,7 +12,7 @@ from loopwarden.gateway.upstreams import Route
 # An image's bytes say nothing of its tokens. These cover the largest image that the providers take.
 _CLAUDE_IMAGE = 5_000
 _IMAGE = 50_000
-_UNSEEN_REASONING = 16_384  # beyond its bytes, for sealed reasoning that did not come through this run
+_UNSEEN_REASONING = 16_384  # beyond its bytes, for encrypted reasoning that did not come through this run
 _LOOSE_END = 4  # programs rewrite the last few parts of a request, to move a reminder or a cache mark
 
 
@@ -31,14 +31,14 @@ class Counted:
 
 
 def input_bound(
-    request: ProgramRequest, route: Route, sealed: Mapping[str, int], last: Counted | None
+    request: ProgramRequest, route: Route, encrypted: Mapping[str, int], last: Counted | None
 ) -> int:
     """Its bytes and allowances, or if that is less, the count of the `last` request plus all that is new.
 
-    `sealed` gives the tokens behind each piece of sealed reasoning that the run has seen written.
+    `encrypted` gives the tokens behind each piece of encrypted reasoning that the run has seen written.
     """
     parts, image = request.parts, _CLAUDE_IMAGE if route.profile.model.claude else _IMAGE
-    reasoning = [sealed.get(part.seal, _UNSEEN_REASONING) if part.seal else 0 for part in parts]
+    reasoning = [encrypted.get(part.seal, _UNSEEN_REASONING) if part.seal else 0 for part in parts]
     sizes = [part.size + image * part.images for part in parts]
     bound = sum(request.frame.values()) + sum(sizes) + sum(reasoning)
     if last is None:

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from loopwarden.budget import Spend
 from loopwarden.controller import Context, Stop
-from loopwarden.gateway.parts import Part, Refused, digest, without_noise
+from loopwarden.gateway.parts import Block, Refused, digest, without_noise
 from loopwarden.gateway.request import ProgramRequest
 from loopwarden.gateway.state import GatewayState, addition, remember
 from loopwarden.guards.base import REPLAYED, Verdict
@@ -27,13 +27,13 @@ _UNIQUE_ID = 16
 class Looped(Refused):
     """This conversation has been stopped, and the program's others go on."""
 
-    def __init__(self, conversation: Conversation) -> None:
+    def __init__(self, conversation: ProgramConversation) -> None:
         super().__init__(f"this conversation was stopped: {conversation.stopped}")
         self.conversation = conversation
 
 
 @dataclass
-class Conversation:
+class ProgramConversation:
     name: str
     named: bool
     """The program's headers tell it from the others."""
@@ -53,7 +53,7 @@ class _Result(NamedTuple):
     call: ToolCall
     use: int
     """Some providers use an id again, so its uses are counted."""
-    part: Part
+    part: Block
 
     @property
     def name(self) -> str:
@@ -67,9 +67,9 @@ class Conversations:
     ) -> None:
         """A loop stops the whole run, unless the conversations are `independent`."""
         self._state, self._stuck_threshold, self._independent = state, stuck_threshold, independent
-        self._followed: dict[str, Conversation] = {}
+        self._followed: dict[str, ProgramConversation] = {}
 
-    def find(self, request: ProgramRequest, key: str) -> Conversation:
+    def find(self, request: ProgramRequest, key: str) -> ProgramConversation:
         """By the program's own headers, or else by the last reply in its history."""
         named = [request.headers.get(header) for header in _NAMING_HEADERS]
         if any(named):
@@ -80,10 +80,10 @@ class Conversations:
         else:  # a new one, unless it asks again after a first reply that broke off
             broken = (each for each in self._followed.values() if each.unanswered and not each.named)
             name = next((each.name for each in broken if each.opening == opening(request)), digest(key)[:8])
-        conversation = self._followed.get(name) or Conversation(name, any(named), opening(request))
+        conversation = self._followed.get(name) or ProgramConversation(name, any(named), opening(request))
         return remember(self._followed, name, conversation, _MOST_FOLLOWED)
 
-    def follow(self, ctx: Context, conversation: Conversation, request: ProgramRequest) -> str:
+    def follow(self, ctx: Context, conversation: ProgramConversation, request: ProgramRequest) -> str:
         """Record the request's new tool results and judge them. Names the last, if words may follow it."""
         if conversation.stopped and conversation.opening == opening(request):
             raise Looped(conversation)
@@ -113,7 +113,7 @@ class Conversations:
             request.add_words({ends[each.turn]: added[each.name] for each in results if each.name in added})
 
     def _judge(
-        self, ctx: Context, conversation: Conversation, results: list[_Result], new: list[_Result]
+        self, ctx: Context, conversation: ProgramConversation, results: list[_Result], new: list[_Result]
     ) -> None:
         earlier = [each for each in results if each.turn != new[0].turn]
         if conversation.guards is None or not earlier:  # after a resume, or at a new task
@@ -155,8 +155,8 @@ def _identity(call: ToolCall) -> str:
     return call.id if len(call.id) >= _UNIQUE_ID else call.id + call_key(call.name, call.arguments)
 
 
-def _last_reply(parts: list[Part]) -> list[Part]:
-    reply: list[Part] = []
+def _last_reply(parts: list[Block]) -> list[Block]:
+    reply: list[Block] = []
     for part in reversed(parts):
         if part.role == "assistant":
             reply.insert(0, part)
@@ -165,7 +165,7 @@ def _last_reply(parts: list[Part]) -> list[Part]:
     return reply
 
 
-def _results(parts: list[Part]) -> Iterator[_Result]:
+def _results(parts: list[Block]) -> Iterator[_Result]:
     """Each tool result, with its call."""
     calls: dict[str, list[ToolCall]] = {}
     uses: Counter[str] = Counter()
@@ -182,7 +182,7 @@ def _results(parts: list[Part]) -> Iterator[_Result]:
         last = last if part.role == "system" else part.role
 
 
-def _since_last_task(parts: list[Part], results: list[_Result]) -> list[_Result]:
+def _since_last_task(parts: list[Block], results: list[_Result]) -> list[_Result]:
     """The user's words after the model's answer set a new task, for which an old call may be right again."""
     start, answered = 0, False
     for part in parts:
@@ -193,7 +193,7 @@ def _since_last_task(parts: list[Part], results: list[_Result]) -> list[_Result]
     return [each for each in results if each.part.place >= start]
 
 
-def _record(ctx: Context, conversation: Conversation, key: str, result: _Result) -> Stop | None:
+def _record(ctx: Context, conversation: ProgramConversation, key: str, result: _Result) -> Stop | None:
     """The program has run the tool already, so it is counted and recorded even if that passes a limit."""
     run = ctx.lowlevel.relayed_tool_call(result.call, key=key, conversation=conversation.name)
     outcome = Outcome(without_noise(result.part.text), result.part.error)

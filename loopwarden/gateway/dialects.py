@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, ClassVar, Literal
 
-from loopwarden.gateway.parts import Part, Refused, Role, call_of, digest, seal_of, unbounded
+from loopwarden.gateway.parts import Block, Refused, Role, call_of, digest, seal_of, unbounded
 from loopwarden.models.formats.wire import Draft, dig, dumps
 from loopwarden.models.profiles import Json
 from loopwarden.models.terms import is_hosted
@@ -41,7 +41,7 @@ class Dialect(ABC):
     """The status of a refusal that this format's programs do not retry."""
 
     @abstractmethod
-    def parts(self, body: Json) -> Iterator[Part]:
+    def parts(self, body: Json) -> Iterator[Block]:
         """The history. It refuses whatever in the request has a cost that cannot be bounded."""
 
     def tools_allowance(self, tools: Any) -> int:
@@ -94,11 +94,11 @@ class Messages(Dialect):
         502: "api_error",
     }
 
-    def parts(self, body: Json) -> Iterator[Part]:
+    def parts(self, body: Json) -> Iterator[Block]:
         if body.get("thread"):  # at this code, the official client's tool runner goes on without a thread
             cause = unbounded("state that the provider keeps (thread)", _STATE)
             raise Refused(str(cause), code="thread_unsupported_request")
-        Part.of("system", 0, {}, body.get("system"))  # for what it refuses
+        Block.of("system", 0, {}, body.get("system"))  # for what it refuses
         for place, message in enumerate(body["messages"]):
             role, content = _ROLES[message["role"]], message["content"]
             blocks: list[Json] = [{"type": "text", "text": content}] if isinstance(content, str) else content
@@ -106,21 +106,21 @@ class Messages(Dialect):
                 match block["type"]:
                     case "tool_use":
                         call = call_of(block["id"], block["name"], block["input"])
-                        yield Part.of("assistant", place, block, call=call)
+                        yield Block.of("assistant", place, block, call=call)
                     case "tool_result":
                         yield self._result(body, place, block)
                     case "thinking" | "redacted_thinking":
-                        yield Part.of("assistant", place, block, seal=seal_of(block))
+                        yield Block.of("assistant", place, block, seal=seal_of(block))
                     case "tool_addition" | "tool_removal":
-                        part = Part.of("system", place, block)
+                        part = Block.of("system", place, block)
                         part.size += self._tool_size(body, block["tool"])
                         yield part
                     case _:
-                        yield Part.of(role, place, block, [block])
+                        yield Block.of(role, place, block, [block])
 
-    def _result(self, body: Json, place: int, block: Json) -> Part:
+    def _result(self, body: Json, place: int, block: Json) -> Block:
         content, error = block.get("content"), bool(block.get("is_error"))
-        part = Part.of("tool", place, block, content, answers=str(block["tool_use_id"]), error=error)
+        part = Block.of("tool", place, block, content, answers=str(block["tool_use_id"]), error=error)
         for inner in content if isinstance(content, list) else ():
             if inner["type"] == "tool_reference":
                 part.size += self._tool_size(body, inner)
@@ -163,7 +163,7 @@ class Responses(Dialect):
     fields = "instructions text client_metadata max_tool_calls"
     _CALL = r"(function|custom_tool|local_shell|shell|apply_patch|tool_search)(_call|(_call)?_output)"
 
-    def parts(self, body: Json) -> Iterator[Part]:
+    def parts(self, body: Json) -> Iterator[Block]:
         for field in ("previous_response_id", "conversation", "prompt", "background"):
             if body.get(field):
                 raise unbounded(f"state that the provider keeps ({field})", _STATE)
@@ -177,31 +177,31 @@ class Responses(Dialect):
         items = body["input"] if isinstance(body["input"], list) else []
         return any(each.get("tools") for each in (body, *items))
 
-    def _part(self, place: int, item: Json) -> Part:
+    def _part(self, place: int, item: Json) -> Block:
         kind = item.get("type") or ("message" if "role" in item else "item_reference")
         if kind == "message":
-            return Part.of(_ROLES[item["role"]], place, item, item["content"])
-        if kind == "agent_message":  # from another of Codex's agents, and sealed like reasoning
-            sealed = [block for block in item["content"] or () if block["type"] == "encrypted_content"]
+            return Block.of(_ROLES[item["role"]], place, item, item["content"])
+        if kind == "agent_message":  # from another of Codex's agents, and encrypted like reasoning
+            encrypted = [block for block in item["content"] or () if block["type"] == "encrypted_content"]
             plain = [block for block in item["content"] or () if block["type"] != "encrypted_content"]
-            return Part.of("user", place, item, plain, seal=digest(sealed) if sealed else "")
+            return Block.of("user", place, item, plain, seal=digest(encrypted) if encrypted else "")
         if kind == "reasoning":
-            return Part.of("assistant", place, item, seal=seal_of(item))
+            return Block.of("assistant", place, item, seal=seal_of(item))
         if kind == "item_reference":
             raise unbounded("state that the provider keeps (item_reference)", _STATE)
         if kind == "configuration_update" and _only_effort_and_text(item):
-            return Part.of("system", place, item)
+            return Block.of("system", place, item)
         if kind == "additional_tools":
-            part = Part.of("system", place, item)
+            part = Block.of("system", place, item)
         elif not re.fullmatch(self._CALL, kind):
             raise unbounded(f"an input item of the type {brief(kind, 40)}")
         elif kind.endswith("_call"):
             arguments = next(filter(None, map(item.get, ("arguments", "input", "action", "operation"))), "")
             call = call_of(item.get("call_id"), item.get("name") or kind.removesuffix("_call"), arguments)
-            return Part.of("assistant", place, item, call=call)
+            return Block.of("assistant", place, item, call=call)
         else:
             output = dumps(item["output"]) if kind == "shell_call_output" else item.get("output")
-            part = Part.of("tool", place, item, output, answers=str(item.get("call_id") or ""))
+            part = Block.of("tool", place, item, output, answers=str(item.get("call_id") or ""))
         part.size += self.tools_allowance(item.get("tools"))
         return part
 
@@ -217,7 +217,7 @@ class Chat(Dialect):
     caps = ("max_completion_tokens", "max_tokens")
     fields = "response_format"
 
-    def parts(self, body: Json) -> Iterator[Part]:
+    def parts(self, body: Json) -> Iterator[Block]:
         if body.get("n") not in (None, 1):
             raise Refused("n must be 1, since the output cap bounds one reply; send a request for each")
         if others := set(body.get("modalities") or ()) - {"text"}:
@@ -227,17 +227,17 @@ class Chat(Dialect):
                 raise unbounded("audio")
             if message["role"] == "tool":
                 answers = str(message.get("tool_call_id") or "")
-                yield Part.of("tool", place, message, message.get("content"), answers=answers)
+                yield Block.of("tool", place, message, message.get("content"), answers=answers)
                 continue
             role = _ROLES[message["role"]]
             said = {name: value for name, value in message.items() if name != "tool_calls"}
-            yield Part.of(role, place, said, message.get("content"))
+            yield Block.of(role, place, said, message.get("content"))
             for seal in _chat_seals(message):
-                yield Part.of(role, place, {}, seal=seal)
+                yield Block.of(role, place, {}, seal=seal)
             for each in message.get("tool_calls") or ():
                 named = each.get("function") or each["custom"]
                 call = call_of(each.get("id"), named["name"], named.get("arguments", named.get("input")))
-                yield Part.of(role, place, each, call=call)
+                yield Block.of(role, place, each, call=call)
 
     def seals(self, draft: Draft) -> list[str]:
         echo = draft.echo or {"fields": {}, "signatures": []}

@@ -12,7 +12,7 @@ from loopwarden.budget import Quote
 from loopwarden.controller import Interrupt, Stop, Wait
 from loopwarden.controller.interrupts import NotStarted
 from loopwarden.errors import StoreError, UsageError
-from loopwarden.gateway.conversations import Conversation, Looped
+from loopwarden.gateway.conversations import Looped, ProgramConversation
 from loopwarden.gateway.outlet import Outlet
 from loopwarden.gateway.parts import Refused
 from loopwarden.gateway.relay import BrokenOff, Relay, Shared
@@ -30,7 +30,7 @@ class Dispatcher:
         self.replies, self.refusal, self.text = 0, "", ""
         self.requests = 0
         self.cuts: Counter[str] = Counter()
-        self.stopped: dict[str, Conversation] = {}
+        self.stopped: dict[str, ProgramConversation] = {}
         self._returns = 0
         self._main = ""
         self._tools_offered = False

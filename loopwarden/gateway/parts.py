@@ -36,7 +36,7 @@ def unbounded(what: str, cure: str = "") -> Refused:
 
 
 @dataclass(slots=True)
-class Part:
+class Block:
     """A message, or one block of it."""
 
     role: Role
@@ -44,7 +44,7 @@ class Part:
     """The index of its message in the request."""
     checksum: bytes
     size: int
-    """The most tokens that it takes, apart from its images and its sealed reasoning."""
+    """The most tokens that it takes, apart from its images and its encrypted reasoning."""
     text: str = ""
     images: int = 0
     seal: str = ""
@@ -55,7 +55,7 @@ class Part:
     error: bool = False
 
     @classmethod
-    def of(cls, role: Role, place: int, value: Json, content: Any = None, **known: Any) -> Part:
+    def of(cls, role: Role, place: int, value: Json, content: Any = None, **known: Any) -> Block:
         """`value` is the whole of it, and `content` is its text or its list of blocks."""
         texts: list[str] = []
         images: list[Json] = []

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any, NoReturn
 
 from loopwarden.gateway.dialects import Dialect
-from loopwarden.gateway.parts import FRAMING, Part, Refused, digest
+from loopwarden.gateway.parts import FRAMING, Block, Refused, digest
 from loopwarden.messages import ToolSpec
 from loopwarden.models.formats.wire import dig, dumps
 from loopwarden.models.profiles import Json
@@ -50,7 +50,7 @@ class ProgramRequest:
             raise Refused("the output cap and the thinking budget must be whole numbers above zero")
         self.cap: int | None = min(caps, default=None)
         dialect.fitted(body, 1)  # so that a field that cannot be changed is refused before any hold
-        self.parts: list[Part] = list(islice(dialect.parts(body), MOST_PARTS + 1))
+        self.parts: list[Block] = list(islice(dialect.parts(body), MOST_PARTS + 1))
         if len(self.parts) > MOST_PARTS:
             raise Refused(f"the request has more than {MOST_PARTS:,} messages and blocks", 413)
         self.has_tools = dialect.has_tools(body)
@@ -83,7 +83,7 @@ class ProgramRequest:
         for place in sorted(words, reverse=True):
             self.dialect.add_words(self._body[self.dialect.history], place, words[place])
             at = bisect(self.parts, place, key=lambda part: part.place)
-            self.parts.insert(at, Part.of("system", place, {"type": "text", "text": words[place]}))
+            self.parts.insert(at, Block.of("system", place, {"type": "text", "text": words[place]}))
 
     def written(self, cap_name: str, cap: int, fields: Json) -> bytes:
         """What was read, and never the program's own bytes, which another parser might read otherwise."""

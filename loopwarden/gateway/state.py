@@ -34,7 +34,7 @@ class GatewayState:
     added: dict[str, str] = field(default_factory=dict)
     """Nudges and people's words, by the tool result that each follows."""
     sealed: dict[str, int] = field(default_factory=dict)
-    """The most tokens behind each piece of sealed reasoning."""
+    """The most tokens behind each piece of encrypted reasoning, by its seal: a digest of it."""
     counts: dict[str, Counted] = field(default_factory=dict)
     """The latest of each thread: the requests of one conversation that share a model and an opening."""
     marks: dict[str, str] = field(default_factory=dict)

@@ -12,7 +12,7 @@ _TOKEN = re.compile(r"[^\W_]+")
 _COMPARED = 24  # words of a result: few enough to lie within its opening, however long the id
 
 
-class Step(NamedTuple):
+class PastCall(NamedTuple):
     gist: Gist
     progress: bool
 
@@ -36,7 +36,7 @@ class _Job(NamedTuple):
         )
 
 
-def failed_restarts(steps: Sequence[Step]) -> tuple[int, ...]:
+def failed_restarts(steps: Sequence[PastCall]) -> tuple[int, ...]:
     """The ends of the jobs that were like the one that failed at `steps[0]`, with no progress between."""
     jobs = _jobs(steps)
     if not (latest := next(jobs, None)) or latest.last_ago:
@@ -49,9 +49,9 @@ def failed_restarts(steps: Sequence[Step]) -> tuple[int, ...]:
     return tuple(found)
 
 
-def _jobs(steps: Sequence[Step]) -> Iterator[_Job]:
+def _jobs(steps: Sequence[PastCall]) -> Iterator[_Job]:
     """The latest jobs, back to the first progress that is no part of one."""
-    since: list[tuple[int, Step, frozenset[str]]] = []
+    since: list[tuple[int, PastCall, frozenset[str]]] = []
     passed: set[str] = set()
     for ago, step in enumerate(steps):
         named = _ids(" ".join(step.gist.lines.values()))

@@ -13,7 +13,7 @@ from loopwarden.errors import UsageError
 from loopwarden.guards.base import ANSWER, REPLAYED, Evidence, Guard, Verdict
 from loopwarden.guards.calls import canonical, show_call
 from loopwarden.guards.fingerprint import Gist
-from loopwarden.guards.restarts import Step, failed_restarts
+from loopwarden.guards.restarts import PastCall, failed_restarts
 from loopwarden.guards.wording import has_failed, is_note, is_waiting
 from loopwarden.text import brief
 
@@ -146,7 +146,7 @@ class StuckDetector:
         if gist.tool == ANSWER or not has_failed(gist):
             return ()
         steps = [(gist, kind), *self._steps]
-        return failed_restarts([Step(old, its_kind in _PROGRESS) for old, its_kind in steps])
+        return failed_restarts([PastCall(old, its_kind in _PROGRESS) for old, its_kind in steps])
 
     def _repeats(self, gist: Gist, stall: int) -> tuple[int, ...]:
         """Where `gist` occurs in the last `stall` steps, and where it last occurred before them."""

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from loopwarden.agent import Setup
 from loopwarden.amounts import Amount, seconds
 from loopwarden.errors import UsageError, require
-from loopwarden.integrations.mcp_address import Address
+from loopwarden.integrations.mcp_address import ServerAddress
 from loopwarden.log import log
 from loopwarden.tools import Effect, Tool, ToolError
 
@@ -37,7 +37,7 @@ class MCP:
 
     def __init__(self, server: str, *, trust: bool = False, connect_timeout: Amount | timedelta = 60) -> None:
         require("mcp", "mcp")
-        self._address = Address.parse(server)
+        self._address = ServerAddress.parse(server)
         self._trust = trust
         self._patience = seconds(connect_timeout, "connect_timeout")
         self.need = f"MCP({self._address})"
@@ -57,7 +57,7 @@ class MCP:
             yield
 
     @contextlib.asynccontextmanager
-    async def _connected(self, address: Address, setup: Setup) -> AsyncIterator[None]:
+    async def _connected(self, address: ServerAddress, setup: Setup) -> AsyncIterator[None]:
         from loopwarden.integrations.mcp_connection import Connection
 
         setup.trusted_files += address.files()

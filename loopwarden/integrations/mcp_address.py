@@ -15,7 +15,7 @@ _SCRIPT = re.compile(r"|\.(py[cz]?|[cm]?[jt]s|(ba)?sh|rb|pl|php|lua|go|jar|dll|w
 
 
 @dataclass(frozen=True, slots=True, repr=False)
-class Address:
+class ServerAddress:
     folder: str | None
     values: tuple[str, ...]
     """Each `NAME=value` is a variable for a command, or a header for a URL."""
@@ -24,7 +24,7 @@ class Address:
     """What to call a server from a file, whose words are not for the record."""
 
     @classmethod
-    def parse(cls, line: str) -> Address:
+    def parse(cls, line: str) -> ServerAddress:
         try:
             words = shlex.split(line)
         except ValueError as error:
@@ -89,7 +89,7 @@ class Address:
 
 def anchored(line: str, folder: Path) -> str:
     """`line` with its folder spelt out, so that the same server starts from anywhere."""
-    address = Address.parse(line)
+    address = ServerAddress.parse(line)
     if address.remote:
         return line
     folder = (folder / os.path.expanduser(address.folder or ".")).resolve()

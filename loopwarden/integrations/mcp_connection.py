@@ -19,7 +19,7 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFou
 
 from loopwarden.amounts import show_seconds
 from loopwarden.errors import UsageError
-from loopwarden.integrations.mcp_address import Address
+from loopwarden.integrations.mcp_address import ServerAddress
 from loopwarden.masking import MASK, blanked
 from loopwarden.processes import reaped
 from loopwarden.text import brief
@@ -35,7 +35,7 @@ logging.getLogger("mcp").addHandler(logging.NullHandler())
 class Connection:
     """The client lives in a task of its own, since its failure cancels the task that opened it."""
 
-    def __init__(self, address: Address, patience: float) -> None:
+    def __init__(self, address: ServerAddress, patience: float) -> None:
         self._address, self._patience = address, patience
         self._words, self._values = address.filled()
         secrets = (secret for secret in address.secrets() if len(secret) >= _SHORTEST_SECRET)

@@ -10,7 +10,7 @@ from typing import Literal
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
 from loopwarden.errors import UsageError
-from loopwarden.integrations.mcp_address import Address
+from loopwarden.integrations.mcp_address import ServerAddress
 from loopwarden.masking import VARIABLE, joined, secrets_in
 from loopwarden.text import brief
 from loopwarden.textfiles import read_text
@@ -34,7 +34,7 @@ class _File(BaseModel):
     servers: dict[str, dict[str, object]] = Field(validation_alias=AliasChoices("mcpServers", "servers"))
 
 
-def read_servers(file: Path, folder: str) -> list[Address]:
+def read_servers(file: Path, folder: str) -> list[ServerAddress]:
     """Commands start in `folder`. An error says where the fault is, and quotes no value."""
     name, servers = "", []
     try:
@@ -68,13 +68,13 @@ def _only_names_one(value: str) -> bool:
     return bool(re.fullmatch(rf"(\w+ )?{VARIABLE.pattern}", value.replace("${env:", "${")))
 
 
-def _address(server: _Server, label: str, folder: str) -> Address:
+def _address(server: _Server, label: str, folder: str) -> ServerAddress:
     if bool(server.command) == bool(server.url):
         raise UsageError(f"the MCP server {label} needs either a command or a url")
     values = (f"{name}={value}" for name, value in (server.headers if server.url else server.env).items())
     words = [server.url] if server.url else [server.command, *server.args]
     folder = os.path.join(folder, os.path.expanduser(server.cwd))
-    return Address(folder, tuple(map(_plain, values)), tuple(map(_plain, words)), label)
+    return ServerAddress(folder, tuple(map(_plain, values)), tuple(map(_plain, words)), label)
 
 
 def _plain(text: str) -> str:

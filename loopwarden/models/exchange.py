@@ -16,7 +16,7 @@ from loopwarden.masking import blanked
 from loopwarden.models import faults
 from loopwarden.models.base import Fault, ModelError
 from loopwarden.models.connections import Connections, Unreadable, chunks, events
-from loopwarden.models.formats.wire import Draft, Failed, Format, clean
+from loopwarden.models.formats.wire import Draft, Format, ReportedError, clean
 from loopwarden.models.garbled import Repetition
 from loopwarden.models.profiles import Json, Profile
 from loopwarden.models.resets import reset_of
@@ -73,7 +73,7 @@ class Exchange:
             error = self._answered(said)
         except _Looping as looping:
             return Draft(clean(looping.text), finish="repetition")  # with no usage, so the hold is charged
-        except Failed as failed:
+        except ReportedError as failed:
             error = self._answered(failed.error)
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as cause:
             why = f"cannot connect to {self.url}: {str(cause) or 'timed out'}"
@@ -139,14 +139,14 @@ class Exchange:
     def _checked(self, body: Any) -> Json:
         """A whole reply or one event, unless it reports an error."""
         if not isinstance(body, dict):
-            raise Failed(body if isinstance(body, list) else f"it is not a JSON object: {body}")
+            raise ReportedError(body if isinstance(body, list) else f"it is not a JSON object: {body}")
         with _well_formed():
             if not self._has_output and self.format.has_output(body):
                 self._has_output = True
                 if self.on_output:
                     self.on_output()
         if body.get("error") or "error" in (body.get("type"), body.get("object")):
-            raise Failed(body)
+            raise ReportedError(body)
         return body
 
     def _answered(self, said: Any) -> ModelError:

@@ -83,7 +83,7 @@ class Price:
 FREE = Price(0, 0)
 
 
-class Listing:
+class ListedPrice:
     """A model's entry in the price list, which can vary with date, hour, size and service tier."""
 
     def __init__(self, info: ModelInfo, options: Mapping[str, str], long_write: str | None) -> None:
@@ -159,7 +159,7 @@ class Listing:
 @exactly
 def listing(
     vendor: str, model: str, options: tuple[tuple[str, str], ...] = (), long_write: str | None = None
-) -> Listing | None:
+) -> ListedPrice | None:
     """The vendor's own entry for `model`, unless it has none or has fees that tokens do not bound."""
     from genai_prices.data_snapshot import get_snapshot
 
@@ -171,7 +171,7 @@ def listing(
         known = name in _LISTED_AS or _LONG_WRITE.fullmatch(name)
         if rate and not known and not any(word in name for word in _NEVER_CHARGED):
             return None
-    return Listing(info, dict(options), long_write)
+    return ListedPrice(info, dict(options), long_write)
 
 
 def vendor_at(url: str) -> str | None:

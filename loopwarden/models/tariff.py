@@ -11,7 +11,7 @@ from loopwarden.amounts import exactly
 from loopwarden.messages import Usage
 from loopwarden.models.address import Address
 from loopwarden.models.base import Rates
-from loopwarden.models.prices import FREE, Listing, Price, listing
+from loopwarden.models.prices import FREE, ListedPrice, Price, listing
 from loopwarden.models.profiles import PROFILES, profile_for
 from loopwarden.models.terms import Terms
 from loopwarden.text import brief
@@ -61,7 +61,7 @@ class Tariff:
         """Why no price can bound its calls, so that a dollar cap must refuse it. Empty if one can."""
 
     @cached_property
-    def listing(self) -> Listing | None:
+    def listing(self) -> ListedPrice | None:
         if not (self._vendor and self._model):
             return None
         long_write = self._profile.cache_factors.get("cache_write_long")

@@ -8,7 +8,16 @@ from typing import Any
 
 from loopwarden.messages import Message, Usage
 from loopwarden.models.base import Request
-from loopwarden.models.formats.wire import CACHE_MARK, Draft, Failed, Piece, cost_of, dig, dumps, usage_of
+from loopwarden.models.formats.wire import (
+    CACHE_MARK,
+    Draft,
+    Piece,
+    ReportedError,
+    cost_of,
+    dig,
+    dumps,
+    usage_of,
+)
 from loopwarden.models.profiles import Json, Profile
 
 PATH = "/chat/completions"
@@ -82,7 +91,7 @@ def read(body: Json, profile: Profile) -> Draft:
     choice = body["choices"][0]
     reason = choice.get("finish_reason")
     if choice.get("error") or reason in ("error", "abort", "aborted", "insufficient_system_resource"):
-        raise Failed(choice.get("error") or f"the reply ended with {reason}")
+        raise ReportedError(choice.get("error") or f"the reply ended with {reason}")
     message = choice["message"]
     calls = message.get("tool_calls") or []
     draft = Draft(
@@ -157,7 +166,7 @@ class _Stream:
     def feed(self, event: Json) -> Piece:
         choice = (event.get("choices") or [{}])[0]
         if choice.get("error"):
-            raise Failed(choice["error"])
+            raise ReportedError(choice["error"])
         self._reason = choice.get("finish_reason") or self._reason
         delta = choice.get("delta") or {}
         if any(delta.get(name) for name in (*_TEXTS, "tool_calls")):

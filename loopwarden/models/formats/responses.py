@@ -7,8 +7,8 @@ from loopwarden.models.base import Request
 from loopwarden.models.formats import chat
 from loopwarden.models.formats.wire import (
     Draft,
-    Failed,
     Piece,
+    ReportedError,
     clean,
     cost_of,
     count_long_writes,
@@ -70,7 +70,7 @@ def _call(call: ToolCall) -> Json:
 
 def read(body: Json, profile: Profile) -> Draft:
     if body.get("status") not in (None, "completed", "incomplete"):
-        raise Failed(body.get("error") or f"the reply's status is {body['status']}")
+        raise ReportedError(body.get("error") or f"the reply's status is {body['status']}")
     usage = body.get("usage")
     draft = Draft(cost=cost_of(usage), tier=body.get("service_tier"))
     draft.finish_in_doubt = True  # llama.cpp calls a truncated reply completed

@@ -49,7 +49,7 @@ class Piece(NamedTuple):
     thought: str = ""
 
 
-class Failed(Exception):
+class ReportedError(Exception):
     """The body of a response with a good status reports an error."""
 
     def __init__(self, error: Any) -> None:
