@@ -8,7 +8,7 @@ import random
 import sys
 from collections import Counter
 
-from loopwarden.workspace.noise import Noise, Rule
+from loopwarden.optimise.noise import Noise, Rule
 
 ATTEMPTS = 100
 GAIN = 3

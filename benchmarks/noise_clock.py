@@ -13,8 +13,8 @@ from benchmarks.common import machine
 from loopwarden import Agent
 from loopwarden.testing import ScriptedModel
 from loopwarden.workspace import Workspace
-from loopwarden.workspace.history import History
-from loopwarden.workspace.outcomes import show_gain
+from loopwarden.workspace.judge.outcomes import show_gain
+from loopwarden.workspace.versions.history import History
 
 COMMENTS, SPEED_UP_AT = 20, 10
 WORK = """\

@@ -1,10 +1,11 @@
-"""What an optimiser's attempt costs in a large folder, and how long a large revert takes.
+"""How long a run takes to start in a large project, what an attempt costs there, and a large revert.
 
 An attempt writes one file, is scored by `cat`, and is undone. Its CPU time includes all child processes.
 """
 
 import os
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -25,6 +26,51 @@ def fill(folder, files, each, text):
         if not number % each:
             place.mkdir(parents=True, exist_ok=True)
         (place / f"file{number}.py").write_text(f"{text} = {number}\n" * 20)
+
+
+def git(folder, *words):
+    settings = ["-c", "user.name=bench", "-c", "user.email=bench@example.invalid", "-c", "gc.auto=0"]
+    subprocess.run(["git", *settings, *map(str, words)], cwd=folder, check=True, capture_output=True)
+
+
+def large_project(folder):
+    """A packed repository of 50,000 files, with 1 GB of ignored data in 1,000 more."""
+    fill(folder, 50_000, 20, "value")
+    (folder / ".gitignore").write_text("data/\n*.log\n*.py[cod]\nbuild/\ndist/\n.coverage\n*.egg-info/\n")
+    (folder / "data").mkdir()
+    for number in range(1000):
+        (folder / "data" / str(number)).write_bytes(os.urandom(10**6))
+    for words in ("init", "add .", "commit -m Start", "gc"):
+        git(folder, *words.split())
+
+
+def timed(function, *arguments):
+    os.sync()
+    start = time.perf_counter()
+    return (function(*arguments) or time.perf_counter()) - start
+
+
+def first_model_call(folder, home):
+    """The time at which it is made. By then the copy exists, and the check has run once in the sandbox."""
+    marks = []
+    model = ScriptedModel([lambda request: marks.append(time.perf_counter()) or "Done."])
+    job = Workspace(folder, until="test -f data/999")
+    assert not Agent(model, extensions=[job], home=home).run("Do nothing.").degraded
+    return marks[0]
+
+
+def start_seconds(scratch):
+    """The medians of five rounds. A first run has no snapshot store yet, and a later one has."""
+    large_project(folder := scratch / "work")
+    rounds = [
+        {
+            "git worktree add": timed(git, folder, "worktree", "add", "--detach", scratch / f"tree{number}"),
+            "a first run": timed(first_model_call, folder, scratch / f"home{number}"),
+            "a later run": timed(first_model_call, folder, scratch / f"home{number}"),
+        }
+        for number in range(5)
+    ]
+    return {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
 
 
 def attempt_cpu_seconds(scratch, files, each):
@@ -61,6 +107,7 @@ def revert_seconds(scratch, files):
 
 
 CASES = {
+    "start": ("Wall time to start, 50,000 files and 1 GB ignored", start_seconds),
     "attempt": ("CPU an attempt, 50,000 files, 20 to a folder", attempt_cpu_seconds, 50_000, 20),
     "flat": ("CPU an attempt, 50,000 files in one folder", attempt_cpu_seconds, 50_000, 50_000),
     "small": ("CPU an attempt, 500 files", attempt_cpu_seconds, 500, 20),
@@ -72,4 +119,6 @@ if __name__ == "__main__":
     for name in sys.argv[1:] or CASES:
         title, measure, *arguments = CASES[name]
         with tempfile.TemporaryDirectory() as scratch:
-            print(f"{title:48}{measure(Path(scratch), *arguments):.2f} s", flush=True)
+            found = measure(Path(scratch), *arguments)
+        for part, seconds in found.items() if isinstance(found, dict) else [("", found)]:
+            print(f"{title:52}{part:18}{seconds:.2f} s", flush=True)

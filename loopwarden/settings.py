@@ -254,6 +254,8 @@ class Settings:
     keep: tuple[str, ...] = _of_workspace(
         (), _texts, "GLOB", "Files, such as notes and logs, that stay when an attempt is undone.")
 
+    branch: str | None = _of_workspace(
+        None, _text, "NAME", "Leave the folder alone, and deliver the work as commits on this new branch.")
     agent: str | None = _of_outside(
         None, _text, "PROGRAM",
         "The coding agent that does the work: claude, codex, opencode or a command with {prompt}.")

@@ -56,6 +56,8 @@ def report(result: Result, *, as_json: bool, home: str | None) -> int:
     elif result.content:
         say(result.content)
     sys.stdout.flush()
+    if result.handover:
+        note(result.handover)
     detail = f": {result.detail}" if result.detail else ""
     note(f"run {result.run_id} {outcome(result)}{detail} [{totals(result)}]")
     for command in next_commands(result, home):

@@ -60,8 +60,8 @@ def show(
     as_json: Json = False,
 ) -> None:
     """Show one run: its outcome, its cost and its last steps."""
-    from loopwarden.workspace.history import History
-    from loopwarden.workspace.outcomes import gains
+    from loopwarden.workspace.judge.outcomes import gains
+    from loopwarden.workspace.versions.history import History, own_folder
 
     store = loopwarden.open_store(home, create=False)
     info = store.run(run_id)
@@ -71,7 +71,8 @@ def show(
     why = ": ".join(filter(None, (result.stop_reason, result.detail)))
     children = ", ".join(child.run_id for child in store.runs(parent=run_id))
     spec, history = store.spec(run_id), History.of(store, run_id)
-    achieved = gains(history.progress) if history else ""
+    achieved = gains(history.progress.judged.standing) if history else ""
+    own = history and own_folder(store, run_id, history.home)
     unread = "never read" if result.state.terminal else "not read yet"
     facts = [
         ("run", run_id),
@@ -83,6 +84,9 @@ def show(
         *((unread, brief(said.text, 300)) for said in store.inbox.waiting(run_id)),
         ("totals", totals(result)),
         ("score", achieved not in why and achieved),
+        ("hand-over", result.handover),
+        ("copy", own and (own / "copy").exists() and own / "copy"),
+        ("layers", own and (own / "layers").exists() and own / "layers"),
         ("guards", ", ".join(result.guards_hit)),
         ("parent", info.parent),
         ("sub-agents", children),
@@ -170,12 +174,15 @@ def prune(
     ] = "30d",
     home: HomeDir = None,
 ) -> None:
-    """Drop old detail and discarded versions. Totals and results stay, and every run can still be resumed."""
+    """Drop old detail, discarded versions and ended runs' copies.
+
+    Totals and results stay, and every run can still be resumed.
+    """
     from loopwarden.cli.progress import log_to_stderr
     from loopwarden.workspace import prune_snapshots
 
     log_to_stderr(verbose=False, steps=False)  # for a warning that some snapshots were left
     store, age = loopwarden.open_store(home, create=False), seconds(older_than, "--older-than")
     freed = prune_snapshots(store, age)  # first, as it makes room on a full disk for the journal's part
-    versions = f", and freed {freed / 1e6:,.1f} MB of discarded versions" if freed else ""
+    versions = f", and freed {freed / 1e6:,.1f} MB of discarded versions and copies" if freed else ""
     say(f"dropped {counted(store.prune(age), 'event')}{versions}")

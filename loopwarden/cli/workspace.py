@@ -34,7 +34,7 @@ def diff(
     home: HomeDir = None,
 ) -> None:
     """Show what a run changed in its workspace."""
-    from loopwarden.workspace.history import required
+    from loopwarden.workspace.versions.history import required
 
     shown = sys.stdout.isatty()
     patch = required(loopwarden.open_store(home, create=False), run_id).patch(step, whole=not shown)

@@ -101,6 +101,7 @@ class RunState:
     """Which of its phase's callbacks returned `outcome`, and which `improvement`."""
     own_login: bool = False
     remark: str = ""
+    handover: str = ""
 
     def apply(self, entry: ev.Entry) -> None:
         event, since, self.at = entry.event, self.at, entry.at
@@ -178,6 +179,10 @@ class RunState:
                 self.outside = MONEY.add(self.outside, event.cost)
             case ev.Noted(name, {"words": str(words)}) if name == REMARK:
                 self.remark = words
+            case ev.Noted("workspace_handover" | "workspace_unfinished", {"text": str(text)}):
+                self.handover = text
+            case ev.Resumed():
+                self.handover = ""
             case ev.Ended():
                 self.content = event.content
             case ev.Started():
@@ -208,6 +213,7 @@ class RunState:
             resume_at=self.waiting.until if self.waiting else None,
             cost_outside=self.outside,
             own_login=self.own_login,
+            handover=self.handover,
         )
 
     @property

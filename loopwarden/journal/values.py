@@ -129,6 +129,8 @@ class Result:
     """Dollars that agents run from its callbacks spent under none of its caps. They are not in `cost`."""
     own_login: bool = False
     """A coding agent used its own login, so its calls, tokens and cost are not counted."""
+    handover: str = ""
+    """Where a workspace run's work went: into the folder, onto a branch or into a patch."""
 
     @property
     def parked(self) -> bool:

@@ -23,13 +23,14 @@ from loopwarden.errors import UsageError
 from loopwarden.journal import Home, Result, RunSpec
 from loopwarden.journal.spec import Need, Part
 from loopwarden.masking import blanked, masked, secrets_in
-from loopwarden.outside.attempts import bind_job
 from loopwarden.outside.programs import program_for
 from loopwarden.outside.session import OutsideSession
 from loopwarden.outside.usage import check_for_agent, check_for_wrap
+from loopwarden.outside.worker import ProgramWorker
 from loopwarden.outside.wrapping import WrappedCommand
 from loopwarden.settings import DEFAULTS, OPTIONS, Settings, known_name
 from loopwarden.workspace import Workspace
+from loopwarden.workspace.worker import Host
 
 
 class OutsideAgent(Agent, ABC):
@@ -143,7 +144,7 @@ class CodingAgent(OutsideAgent):
         return replace(spec, model=self.name + " (own login)" * self.settings.own_login)
 
     def _bind(self, setup: Setup, folder: str | None) -> None:
-        bind_job(setup, self._workspace, self._program)
+        self._workspace.employ(ProgramWorker(setup, self._program), Host.of(setup))
 
 
 class Wrapper(OutsideAgent):

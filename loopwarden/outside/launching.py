@@ -7,7 +7,6 @@ import json
 import os
 import re
 import shutil
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,14 +16,11 @@ from typing import Any
 from loopwarden.errors import UsageError
 from loopwarden.models.address import Address
 from loopwarden.models.profiles import profile_for, split
-from loopwarden.outside import forwarder
 from loopwarden.outside.programs import PROMPT, Options, Program
+from loopwarden.processes import Access, Launch
 from loopwarden.settings import DEFAULTS, Settings
 from loopwarden.text import storable
-from loopwarden.workspace.commands import Launch
-from loopwarden.workspace.sandbox import Access
 
-_INSIDE = Path("/run/loopwarden")
 _PORT = 47821  # in the sandbox's own network, where only the model's servers could want it too
 FORWARDED = f"http://127.0.0.1:{_PORT}"
 _LONGEST_ARGUMENT = 120_000  # bytes; Linux takes 128 KiB
@@ -80,7 +76,7 @@ class Launcher:
         task: Task,
         base: Mapping[str, str],
         gateway: Mapping[str, str],
-        home: Path,
+        home: Path | None,
     ) -> Launch:
         """With a `home` of its own, and the `gateway`'s variables in place of any that lead elsewhere."""
         kept = {
@@ -89,7 +85,7 @@ class Launcher:
             if not (_LEADS_ELSEWHERE.match(name) or re.match(self.program.own_variables, name))
         }
         options = next((self.program.gateway[each] for each in self.formats), Options())
-        env = kept | dict(gateway) | unproxied(base) | {"HOME": str(home)}
+        env = kept | dict(gateway) | unproxied(base) | ({"HOME": str(home)} if home else {})
         return self._launch(task, options, env, gateway)
 
     def with_own_login(self, task: Task, base: Mapping[str, str]) -> Launch:
@@ -153,21 +149,9 @@ def find_program(name: str, folder: Path) -> str:
     raise UsageError(f"there is no program {name}; install it, or put it on PATH")
 
 
-def sandboxed(launch: Launch, home: Path, socket: Path | None) -> Launch:
-    """The launch with its home shown in the sandbox, and with a way to the gateway if that has a `socket`."""
-    launch = replace(
-        launch,
-        env={**launch.env, "HOME": str(_INSIDE / "home")},
-        access=replace(launch.access, writable={_INSIDE / "home": home}),
-    )
-    if socket is None:
-        return launch
-    script, door = _INSIDE / "forwarder.py", _INSIDE / "gateway"
-    return replace(
-        launch,
-        words=[sys.executable, "-I", "-S", str(script), str(_PORT), str(door / socket.name), *launch.words],
-        access=replace(launch.access, readable={script: Path(forwarder.__file__), door: socket.parent}),
-    )
+def with_socket(launch: Launch, socket: Path) -> Launch:
+    """The launch with a way from the sandbox to the gateway."""
+    return replace(launch, access=replace(launch.access, ports={_PORT: socket}))
 
 
 async def ended(program: asyncio.Task[Any]) -> None:

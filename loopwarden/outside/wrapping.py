@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 import os
 import signal
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,13 +22,13 @@ from loopwarden.journal import Entry, Question, Reason, Result
 from loopwarden.journal import events as ev
 from loopwarden.log import log
 from loopwarden.masking import VARIABLE
-from loopwarden.outside.attempts import Memory
 from loopwarden.outside.keys import provider_keys
 from loopwarden.outside.launching import ended, find_program, unproxied
+from loopwarden.outside.worker import Memory
+from loopwarden.processes import reaped
 from loopwarden.settings import Settings
 from loopwarden.tempfolders import remove_abandoned_folders
 from loopwarden.text import counted
-from loopwarden.workspace import reaper
 
 _OUR_SECRETS = ("LOOPWARDEN_DATABASE_URL", "LOOPWARDEN_TOKEN", "LOOPWARDEN_HEADER")
 _REACH = "the cap covers calls to the base URLs that it is given; a program with its own keys can go round it"
@@ -108,18 +108,10 @@ class WrappedCommand:
         return served.text
 
     async def _run(self, env: Mapping[str, str]) -> int:
-        """The reaper ends the command when its lifeline closes, which it also does if we are killed."""
-        watched, lifeline = os.pipe()
-        try:
-            words = [sys.executable, "-I", "-S", reaper.__file__, "--attached", str(watched), *self.words]
-            os.set_inheritable(watched, True)  # as are the files that the shell opened, such as <(...)
-            process = await asyncio.create_subprocess_exec(*words, env=env, cwd=self.folder, close_fds=False)
-            task = asyncio.create_task(process.wait())
-        except BaseException:
-            os.close(lifeline)
-            raise
-        finally:
-            os.close(watched)
+        """The command gets the files that the shell opened, such as <(...), and a moment to tidy up."""
+        words = reaped(self.words, grace=2, attached=True)
+        process = await asyncio.create_subprocess_exec(*words, env=env, cwd=self.folder, close_fds=False)
+        task = asyncio.create_task(process.wait())
         try:
             status = await asyncio.shield(task)
             if status == 128 + signal.SIGINT:  # Ctrl-C reached it before our own pause did
@@ -127,7 +119,8 @@ class WrappedCommand:
                 await asyncio.Event().wait()
             return status
         finally:
-            os.close(lifeline)
+            with contextlib.suppress(ProcessLookupError):
+                process.terminate()
             await ended(task)
 
     async def _close(self, ctx: Context) -> None:

@@ -17,7 +17,7 @@ from loopwarden.journal.codec import plain
 from loopwarden.text import brief, counted
 from loopwarden.timeline.rows import gain, summary
 from loopwarden.timeline.steps import ChildUse, HoldUse, Item, ModelUse, Step, ToolUse
-from loopwarden.workspace.outcomes import show_best_then, show_measured, show_score
+from loopwarden.workspace.judge.outcomes import show_best_then, show_measured, show_score
 from loopwarden.workspace.record import Attempt
 
 _OWN_LOGIN = "own login"

@@ -15,7 +15,7 @@ from loopwarden.journal.codec import plain
 from loopwarden.journal.store import RUN_FOLD
 from loopwarden.text import brief, counted
 from loopwarden.timeline.steps import Assembler, ChildUse, Item, ModelUse, Step, ToolUse
-from loopwarden.workspace.outcomes import show_gain
+from loopwarden.workspace.judge.outcomes import show_gain
 from loopwarden.workspace.record import Attempt
 
 _LINE = 120

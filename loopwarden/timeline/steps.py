@@ -210,7 +210,9 @@ class Assembler:
         note, step = record.read(event), self.step
         if (note is None and not event.name.startswith(_OUR_NOTES)) or isinstance(note, record.Attempt):
             step.items.append(note or event)
-        if isinstance(note, record.Attempt) or (isinstance(note, record.Changed) and note.by == "model"):
+        if isinstance(note, record.Attempt) or (
+            isinstance(note, record.Changed) and note.by in ("model", "unknown")
+        ):
             step.has_diff = step.number > 0
 
 

@@ -1,211 +1,284 @@
-"""The job itself: what happens to the folder as a run opens, answers, ends a step and closes."""
+"""The job itself: what happens as a run opens, answers, ends a step and closes, whoever the worker is.
+
+progress.py has its states, and the theory of operation.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Coroutine
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from loopwarden.controller import Context, Stop, Wait
-from loopwarden.errors import UsageError
+from loopwarden.errors import RunBusy, UnknownRun, UsageError
 from loopwarden.fsm import State
-from loopwarden.guards import Verdict
-from loopwarden.guards.stuck import GRACE
-from loopwarden.journal import Reason
+from loopwarden.journal import Reason, RunInfo, home_folder
 from loopwarden.journal import events as ev
 from loopwarden.log import log
+from loopwarden.optimise.acceptance import Acceptance
+from loopwarden.optimise.noise import Rule
+from loopwarden.processes import Ran
 from loopwarden.settings import Settings
-from loopwarden.text import brief
-from loopwarden.workspace import outcomes
-from loopwarden.workspace.attempts import Attempts
-from loopwarden.workspace.commands import Ran
-from loopwarden.workspace.doubt import Doubt
-from loopwarden.workspace.folder import WorkFolder, blocking, listed, restore_command
-from loopwarden.workspace.outcomes import show_score
-from loopwarden.workspace.progress import Progress
-from loopwarden.workspace.repeats import Repeats
-from loopwarden.workspace.scratch import remove_scratch
-from loopwarden.workspace.session import FOLDER_ERRORS, FolderSession, Host, parking
+from loopwarden.workspace import vetting
+from loopwarden.workspace.blocking import FOLDER_ERRORS, blocking, cancellable, parking
+from loopwarden.workspace.briefing import Briefing, job_rules, project_instructions
+from loopwarden.workspace.copies.copy import Copy, Terms
+from loopwarden.workspace.copies.opening import Start, copy_for
+from loopwarden.workspace.judge import outcomes
+from loopwarden.workspace.judge.attempts import Judge
+from loopwarden.workspace.judge.checks import Checks
+from loopwarden.workspace.progress import FOLD, Progress
+from loopwarden.workspace.record import Unfinished, noted, opening
+from loopwarden.workspace.store.locking import claimed
+from loopwarden.workspace.versions.history import own_folder
+from loopwarden.workspace.wording import restore_command
+from loopwarden.workspace.worker import Host, Worker
 
 _AT_ONCE = (Reason.CANCELLED, Reason.TIMEOUT, Reason.ERROR)
 """Stops that leave no time to measure the last draft."""
-_IDLE_ATTEMPTS = 2
-"""So many in a row that change no file are how a worker says that it has nothing more to try."""
-
-
-class Claim(NamedTuple):
-    """The folder has been found fit for the job, and is ours."""
-
-    sandboxed: bool
-    release: Callable[[], None]
 
 
 class Job:
-    """One session's work. All that must outlive it is in `Progress`."""
+    """All that must outlive a session is in `progress`."""
 
-    def __init__(
-        self, root: Path, options: Settings, host: Host, progress: Progress, claim: Claim | None
-    ) -> None:
-        """With no claim on the folder, the job leaves it alone."""
-        self._options, self._host, self._progress, self._claim = options, host, progress, claim
-        self.project_instructions = host.instructions
-        self.session = FolderSession(root, options, host, progress, sandboxed=bool(claim and claim.sandboxed))
-        self.unusable: UsageError | None = None
+    def __init__(self, root: Path, options: Settings, worker: Worker, host: Host) -> None:
+        if (store := host.controller.context.store) is None:
+            raise UsageError(
+                "a workspace keeps its versions with the journal, so the Controller needs a home"
+            )
+        self.root, self.options, self.controller, self.store = root, options, host.controller, store
+        self.progress, self._host, self._kind, self._home = Progress(), host, worker.kind, home_folder(store)
+        self._worker, self.project_instructions = worker, ""
+        self.keeps_context = options.keep_context or not options.score
+        """Only an optimiser's attempts stand alone. Work towards a check builds on what went before."""
+        rule = Rule(options.maximize, options.repeats, options.min_gain) if options.score else None
+        target = None if options.target is None else float(options.target)
+        self._acceptance = Acceptance(rule, target, options.patience)
+        self._forget_session()
+        worker.join(self)  # first, as it may record which run this one continues
+        self.controller.attach(FOLD, self.progress)
+        self.controller.around(self._session)
+        self.controller.on_open(self._open)
+        self.controller.on_close(self._close)
+
+    # For workers
 
     @property
-    def _folder(self) -> WorkFolder:
-        return self.session.folder
+    def copy(self) -> Copy:
+        """There is one from when the run opens."""
+        assert self._copy
+        return self._copy
 
-    def _attempts(self, ctx: Context) -> Attempts:
-        return Attempts(ctx, self.session, self._options, self._progress, self._host.longest_output)
+    def judge_each_step(self) -> Briefing:
+        """Make each Executing one attempt, whose result says what was tried."""
 
-    async def open(self, ctx: Context) -> None:
-        """Snapshot and measure the start, or go on from where the record left the folder."""
-        if not self._claim:
-            return
-        progress = self._progress
-        try:
-            with parking():
-                await self.session.acquire(ctx)
-                if self._host.cancelling or ctx.result.state is State.DRAIN:
-                    return
-                await self._settle_doubt(ctx)
-                if not progress.measured and (self._options.score or (self._options.until and not ctx.cycle)):
-                    attempts = self._attempts(ctx)
-                    await attempts.judge_base(await attempts.measure_base())
-                self.session.snapshots.last_run = ctx.run_id
-                await self._folder.unstash()
-        except UsageError as error:
-            self.unusable = error
-            # A run that has made progress is worth keeping for a better time or place.
-            raise (Wait(Reason.PAUSED, str(error)) if ctx.cycle else Stop(Reason.ERROR, str(error))) from None
+        async def evaluate(ctx: Context) -> bool | str:
+            return await self.evaluate(ctx, "" if ctx.outcome is None else str(ctx.outcome))
+
+        async def improve(ctx: Context) -> None:
+            await self.improve(ctx, worked=False)  # Evaluating has taken the snapshot
+
+        self.controller.attach("briefing", briefing := Briefing())
+        self.controller.on_enter(State.EVALUATING, evaluate)
+        self.controller.on_enter(State.IMPROVING, improve)
+        return briefing
+
+    def prompt(self, briefing: Briefing, *, project: bool) -> str:
+        """All that a worker with no memory needs for its next attempt."""
+        parts = [self.controller.context.goal, *self.rules(project=project)]
+        return briefing.prompt(parts, outcomes.standing(self.progress.judged.standing))
+
+    def rules(self, *, project: bool = True) -> list[str]:
+        return list(filter(None, [*job_rules(self.options), self.project_instructions if project else ""]))
+
+    def read_instructions(self) -> None:
+        """A run that has begun keeps those that it began with, so the model cannot rewrite its own rules."""
+        with contextlib.suppress(UnknownRun):
+            if opened := opening(self.store, self.controller.run_id):
+                self.project_instructions = opened.instructions
+                return
+        self.project_instructions = project_instructions(self.root)
+
+    async def stored_run(self) -> RunInfo | None:
+        with contextlib.suppress(UnknownRun):
+            return await self.store.call(partial(self.store.run, self.controller.run_id))
+        return None
 
     async def shell(self, command: str, timeout: float | None = None) -> Ran:
         with parking():
-            return await self.session.commands.run(command, timeout=timeout)
+            return await self.copy.run(command, timeout=timeout)
 
     async def evaluate(self, ctx: Context, answer: str) -> bool | str:
         """The worker says that it is done. The commands decide, and a version that is no better is undone."""
-        options, progress = self._options, self._progress
-        if progress.attempt_step != ctx.cycle:  # else it was judged before a crash or a pause
-            with parking():
-                await self._folder.snapshot("model")
-                if not (options.until or options.score):
+        judged = self.progress.judged
+        with parking():
+            if judged.step != ctx.cycle:  # else it was judged before a crash or a pause
+                await self.copy.snapshot("model")
+                if not (self.options.until or self.options.score):
                     return True
-                await self._attempts(ctx).judge(answer)
-        attempt = progress.attempt
-        assert attempt
-        if not options.score:
-            return attempt.passed or f"The check fails.\n{attempt.output}"
-        if progress.best is not None:
-            with parking():
-                await self._folder.move(progress.base, draft="")
-            rule = self._attempts(ctx).rule
-            if options.target is not None and rule.gain(progress.best, float(options.target)) >= 0:
-                return True
-        return outcomes.feedback(progress)
+                await self._judge(ctx).attempt(answer)
+            if judged.standing.best is not None:
+                await self.copy.revert()
+        assert judged.attempt
+        if self._acceptance.is_done(judged.attempt, judged.standing):
+            return True
+        return outcomes.feedback(judged.attempt, judged.standing, optimising=self.progress.optimising)
 
     async def improve(self, ctx: Context, *, worked: bool) -> None:
-        """Snapshot the step's work, pass on the news, and stop a run that is going round in circles."""
-        progress = self._progress
+        """Store the step's work, pass on the news, and stop a run that is going round in circles."""
+        judged = self.progress.judged
         if worked:
             with parking():
-                await self._folder.snapshot("model")
-        for news in list(progress.news):
+                await self.copy.snapshot("model")
+        for news in list(self.progress.news):
             ctx.record(ev.Told(news))
-        if why := self._exhausted():
-            raise Stop(Reason.NO_IMPROVEMENT, "; ".join(filter(None, [why, outcomes.gains(progress)])))
-        again = "only gave versions of the files that had been seen before."
-        self._guard(ctx, "repeated_state", progress.states, f"changes {again}")
-        self._guard(ctx, "repeated_state", progress.versions, f"attempts {again}")
-        failure = f"attempts failed as an earlier one had: {brief(_last_output(progress)[-300:], 300)}"
-        # An optimiser's different ideas often fail in the same way, so only its patience may stop it.
-        self._guard(ctx, "same_failure", progress.failures, failure, may_stop=progress.best is None)
+        if why := outcomes.exhaustion(self._acceptance, judged.standing):
+            raise Stop(Reason.NO_IMPROVEMENT, why)
+        if isinstance(threshold := self._host.stuck_threshold, int):
+            self.progress.circles.guard(ctx, threshold, judged.attempt)
 
-    async def close(self, ctx: Context) -> None:
-        """However the run ends or parks, leave the best version, and the protected files as they were."""
+    # A session, from a start or a resume to the end or the next park
+
+    def _forget_session(self) -> None:
+        self._claim: contextlib.ExitStack | None = None
+        """With none, the job leaves the project alone."""
+        self._copy: Copy | None = None
+        self._refusal: UsageError | None = None
+        self._is_open = self._cancelling = self._in_place = self._sandboxed = False
+
+    @contextlib.asynccontextmanager
+    async def _session(self) -> AsyncIterator[None]:
+        self._forget_session()
+        info = await self.stored_run()
+        self._cancelling = info is not None and info.request == "cancel"
+        with contextlib.ExitStack() as stack:
+            try:
+                await blocking(self._vet, info is not None)
+                if not self._host.dry_run:
+                    stack.enter_context(claimed(self.root, alone=self._in_place))
+                    self._claim = stack
+            except (UsageError, RunBusy) as error:
+                if not self._cancelling:
+                    raise (error if info else UsageError(str(error))) from None
+                self._refusal = UsageError(str(error))
+            yield
+        if self._refusal and not self._cancelling:
+            raise self._refusal
+        if self._refusal:
+            log(logging.WARNING, "folder_left_as_it_is", why=str(self._refusal))
+
+    def _vet(self, stored: bool) -> None:
+        opened = opening(self.store, self.controller.run_id) if stored else None
+        self._in_place = opened.in_place if opened else self._worker.in_place or self.options.sandbox == "off"
+        vetting.check_folder(self.root, self._home)
+        if not self._cancelling:
+            self._sandboxed = vetting.check_commands(self.root, self._home, self.options, self._kind, opened)
+            if not opened:
+                vetting.check_repository(self.root, self.options, in_place=self._in_place)
+            if self._kind != "agent":  # an agent's are in its system text, which is already made
+                self.read_instructions()
+
+    async def _open(self, ctx: Context) -> None:
+        """Make the copy and measure the start, or go on from where the record left it."""
         if not self._claim:
             return
+        progress = self.progress
+        await blocking(self._catch_up)
+        if self._cancelling or ctx.result.state is State.DRAIN or (ctx.evaluation and ctx.evaluation.done):
+            return
         try:
-            if self._progress.opened and not self.unusable:
-                await self._tidy(ctx)
-            if ctx.result.state is not State.COOLDOWN:
-                await blocking(remove_scratch, self.session.snapshots, ctx.run_id)
-            self.session.release()
-        finally:
-            self._claim.release()  # before the lease goes, so that a resume finds the folder free
-
-    async def _tidy(self, ctx: Context) -> None:
-        try:
-            await self.session.acquire(ctx)  # a stop may have come before `open` did
-            await self._folder.snapshot("check" if self._progress.trial else "model")
-            Doubt(ctx, self._progress, self._folder).take_answer()
-            if self._options.score:
-                await self._leave_the_best(ctx)
+            with parking():
+                await self._open_copy(ctx)
+                await self.copy.take_up_edits()
+                if not progress.judged.current and (
+                    self.options.score or (self.options.until and not ctx.cycle)
+                ):
+                    await self._judge(ctx).baseline()
+                await self.copy.unstash()
         except UsageError as error:
-            self.unusable = error
-        except FOLDER_ERRORS as error:
-            await self.session.abandon()
-            self.session.leave_unfinished(ctx, error)
-        if self._progress.doubted and ctx.result.state is State.DRAIN:
-            ctx.remark(Doubt(ctx, self._progress, self._folder).warn())
+            self._refusal = error
+            # A run that has made progress is worth keeping for a better time or place.
+            raise (Wait(Reason.PAUSED, str(error)) if ctx.cycle else Stop(Reason.ERROR, str(error))) from None
+
+    def _catch_up(self) -> None:
+        """A long run's folds are stored now and then. If ours was not among them, it is made afresh."""
+        if not self.progress.opened and opening(self.store, self.controller.run_id):
+            vars(self.progress).update(vars(Progress()))
+            for entry in self.store.events(self.controller.run_id):
+                self.progress.apply(entry)
+
+    async def _open_copy(self, ctx: Context) -> None:
+        host = self._host
+        if self._copy is None:
+            await ctx.commit()  # a fork must be on record before it changes the folder
+            own = await blocking(own_folder, self.store, ctx.run_id, self._home)
+            terms = Terms(self.options, own, self._sandboxed, self._cancelling)
+            files = host.trusted_files(), host.private_files()
+            start = Start(
+                self.root, self._home, self._kind, self._in_place, self.project_instructions, *files
+            )
+            find = partial(copy_for, ctx, self.progress, start, terms)
+            self._copy = await cancellable(ctx, find, unhurried=self._cancelling)
+            await ctx.commit()
+        if not self._is_open:
+            await self._copy.open()
+            self._is_open = True
+
+    async def _close(self, ctx: Context) -> None:
+        """However the run ends or parks, hand over its best version."""
+        if not self._claim:
+            return
+        with self._claim:  # it goes before the lease does, so that a resume finds the project free
+            await blocking(self._catch_up)  # a stop may have come before `_open` did
+            if self.progress.opened and not self._refusal:
+                await self._hand_over(ctx)
+            if self._copy and ctx.result.state is not State.COOLDOWN and not self.progress.unfinished:
+                await blocking(self._copy.clear)
+
+    async def _hand_over(self, ctx: Context) -> None:
+        try:
+            await self._open_copy(ctx)
+            await self.copy.snapshot("check" if self.progress.judged.trial else "model")
+            if self.progress.optimising:
+                await self._leave_the_best(ctx)
+            await self.copy.hand_over()
+        except UsageError as error:
+            self._refusal = error
+        except FOLDER_ERRORS as error:  # it is too late to park, so the result says how to finish
+            cure = f"to finish: {restore_command(self.store, ctx.run_id)}"
+            text = f"The result could not be brought to the folder ({error}); {cure}"
+            ctx.record(noted(Unfinished(self.progress.result, str(error), text)))
+            log(logging.WARNING, "folder_left_as_it_is", why=str(error))
+            why = "" if ctx.result.stop_reason is Reason.FOLDER_FAILED else f" ({error})"
+            ctx.remark(f"the folder may not hold the result{why}; {cure}")
         await ctx.commit()
 
     async def _leave_the_best(self, ctx: Context) -> None:
-        progress, ending = self._progress, ctx.result.state is State.DRAIN
+        versions, judged = self.progress.versions, self.progress.judged
+        ending = ctx.result.state is State.DRAIN
 
         def untried(tree: str) -> bool:
-            return tree not in ("", progress.base, progress.attempt and progress.attempt.tree)
+            return tree not in ("", versions.base, judged.attempt and judged.attempt.tree)
 
-        trial = progress.trial
-        unjudged = not trial.baseline if trial else untried(progress.tree) and not progress.draft
-        if ending and unjudged and ctx.result.stop_reason not in _AT_ONCE and not progress.doubted:
-            judging = self._attempts(ctx).judge("the last changes before the run stopped")
+        unjudged = (
+            not judged.trial.baseline if judged.trial else untried(versions.tree) and not versions.draft
+        )
+        if ending and unjudged and ctx.result.stop_reason not in _AT_ONCE and not self._cancelling:
+            judging = self._judge(ctx).attempt("the last changes before the run stopped")
             with contextlib.suppress(*FOLDER_ERRORS):  # the revert may free the very space that was lacking
                 await _unless_interrupted(ctx, judging)
-            if progress.busy_at:
-                await self._folder.snapshot("check")
-        await self._folder.stash()
-        if ending and untried(progress.draft):
-            log(logging.WARNING, "unfinished_work_undone", to_get_it=restore_command(ctx, progress.draft))
+            await self.copy.snapshot("check")
+        await self.copy.stash()
+        if ending and untried(versions.draft):
+            log(logging.WARNING, "unfinished_work_undone", to_get_it=self.copy.way_to(versions.draft))
 
-    async def _settle_doubt(self, ctx: Context) -> None:
-        """Keep the changes that may be the model's if they do no harm, and otherwise ask whose they are."""
-        progress, doubt = self._progress, Doubt(ctx, self._progress, self._folder)
-        doubt.take_answer()
-        if not progress.doubted:
-            return
-        if protected := list(filter(self.session.layout.protected, progress.doubted)):
-            raise doubt.ask(f"These are protected: {listed(protected)}.")
-        if (best := progress.best) is None:
-            doubt.keep()
-            return
-        attempts = self._attempts(ctx)
-        trial = await attempts.measure_base()
-        if trial.score is None or attempts.rule.clearly_worse(trial.score, best, progress.noise):
-            raise doubt.ask(
-                f"With them the score is {show_score(trial.score)}; the best is {show_score(best)}."
-            )
-        doubt.keep()
-        await attempts.judge_base(trial)
-
-    def _exhausted(self) -> str | None:
-        """Why an optimiser should stop trying, if it should."""
-        progress, patience = self._progress, self._options.patience
-        if patience and progress.fruitless >= patience:
-            last = f"{patience} attempts" if patience > 1 else "attempt"
-            best = "gave no score" if progress.best is None else f"did not beat {show_score(progress.best)}"
-            return f"the last {last} {best}"
-        return "the model has nothing more to try" if progress.idle >= _IDLE_ATTEMPTS else None
-
-    def _guard(self, ctx: Context, name: str, repeats: Repeats, what: str, *, may_stop: bool = True) -> None:
-        threshold, steps = self._host.stuck_threshold, repeats.steps
-        if isinstance(threshold, int) and steps[-1:] == [ctx.cycle] and len(steps) + 1 >= threshold:
-            stop = may_stop and len(steps) + 1 >= threshold + GRACE
-            ctx.flag(name, Verdict.STOP if stop else Verdict.NUDGE, f"The last {len(steps)} {what}", steps)
+    def _judge(self, ctx: Context) -> Judge:
+        return Judge(
+            ctx, self.copy, Checks(self.copy, self.options, self._host.longest_output), self._acceptance
+        )
 
 
 async def _unless_interrupted(ctx: Context, work: Coroutine[None, None, None]) -> None:
@@ -216,7 +289,3 @@ async def _unless_interrupted(ctx: Context, work: Coroutine[None, None, None]) -
     task.cancel()
     with contextlib.suppress(asyncio.CancelledError):
         await task
-
-
-def _last_output(progress: Progress) -> str:
-    return progress.attempt.output if progress.attempt else ""

@@ -1,177 +1,223 @@
-"""Where a job stands, as a fold over the run's events."""
+"""Where a job stands, as a fold over the run's events.
+
+Theory of operation
+-------------------
+The worker changes a copy of the project. Each version of the copy is stored as a snapshot, and the record
+gives three of them a role:
+
+    tree    what the copy held when it was last stored
+    base    the best version so far, or else the start
+    draft   unmeasured work that is put aside, so that the copy can hold `base`
+
+A fourth, `shared`, is the last version that the copy and the project had in common. The hand-over and a
+resume are both three-way merges from it, in opposite directions. A run that works in place has the project
+as its copy, so it has nothing to hand over.
+
+A run can be killed at any moment. So whatever may change a folder is put on record before it begins, and the
+stage says what that was. It is all that the next session needs to know:
+
+    SETTLED      The copy is `tree`. In place, any difference is an edit by the user.
+    WORKING      The worker or a command was at work. Store the copy as it is, and go on.
+    MOVING       We were turning the copy into `target`. Write that again.
+    DELIVERING   We were merging into the project. Merge again.
+
+Both writes can be repeated, because a file is replaced only if it still holds what we saw there.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from enum import Enum, StrEnum, auto
 
 from loopwarden.fsm import State
 from loopwarden.journal import Entry
 from loopwarden.journal import events as ev
-from loopwarden.messages import ToolCall
-from loopwarden.workspace.noise import Noise
-from loopwarden.workspace.record import (
-    Attempt,
-    Busy,
-    Changed,
-    Excluded,
-    Opened,
-    Sample,
-    Trial,
-    Unfinished,
-    read,
-)
-from loopwarden.workspace.repeats import Repeats, gist
+from loopwarden.optimise.acceptance import Standing
+from loopwarden.workspace import record
+from loopwarden.workspace.judge.circles import Circles
+from loopwarden.workspace.store.folder import Contents
 
-FOLD = "workspace"
+FOLD = "job"
+
+
+class Stage(StrEnum):
+    NEW = auto()
+    SETTLED = auto()
+    WORKING = auto()
+    MOVING = auto()
+    DELIVERING = auto()
+
+
+class Cause(Enum):
+    OPENED = auto()
+    WORK_BEGAN = auto()
+    STEP_ENDED = auto()
+    MOVE_BEGAN = auto()
+    STORED = auto()
+    DELIVERY_BEGAN = auto()
+    DELIVERED = auto()
+
+
+STAGES: dict[Stage, dict[Cause, Stage]] = {
+    Stage.NEW: {Cause.OPENED: Stage.SETTLED},
+    Stage.SETTLED: {
+        Cause.WORK_BEGAN: Stage.WORKING,
+        Cause.MOVE_BEGAN: Stage.MOVING,
+        Cause.DELIVERY_BEGAN: Stage.DELIVERING,
+    },
+    Stage.WORKING: {
+        Cause.STORED: Stage.SETTLED,
+        Cause.STEP_ENDED: Stage.SETTLED,  # a step that may have written has been stored by then
+        Cause.MOVE_BEGAN: Stage.MOVING,
+    },
+    Stage.MOVING: {Cause.STORED: Stage.SETTLED},
+    Stage.DELIVERING: {Cause.DELIVERED: Stage.SETTLED},
+}
+"""A cause that a stage does not list leaves the job in that stage."""
+
+
+@dataclass
+class Versions:
+    """The snapshots that have a role. "" is none."""
+
+    tree: str = ""
+    base: str = ""
+    draft: str = ""
+    target: str = ""
+    best: str = ""
+    """The version that had the best score, without the user's later edits."""
+    shared: Contents = Contents("")  # noqa: RUF009
+
+    @property
+    def in_use(self) -> set[str]:
+        return {self.tree, self.base, self.draft, self.target, *self.shared} - {""}
+
+
+@dataclass
+class Judged:
+    """What the judge has found, and what it is in the middle of."""
+
+    standing: Standing = field(default_factory=Standing)
+    attempt: record.Attempt | None = None
+    step: int = 0
+    """That of the latest attempt."""
+    trial: record.Trial | None = None
+    """The version that is being measured more than once. Its further scores are the `samples`."""
+    samples: list[record.Sample] = field(default_factory=list)
+    current: bool = False
+    """Whether there has been a verdict since the user's edits were last taken up."""
+    edited: bool = False
+    """Whether the worker has changed a file since the latest attempt."""
 
 
 @dataclass
 class Progress:
-    opened: Opened | None = None
-    tree: str = ""
-    """The latest snapshot of the folder."""
-    base: str = ""
-    """The best version, or else the start, with the user's later edits. Protected files come from it."""
-    draft: str = ""
-    """Unmeasured work that has been put aside, so that the folder can hold `base`."""
-    moving_to: str | None = None
-    busy_at: float | None = None
-    """When we last began something that may have changed the folder since `tree`."""
-
-    measured: bool = False
-    """Whether `base` has been measured since the user last changed it."""
-    best: float | None = None
-    attempt: Attempt | None = None
-    attempt_step: int = 0
-    attempts: int = 0
-    fruitless: int = 0
-    """The attempts in a row that were not kept."""
-
-    states: Repeats = field(default_factory=Repeats)
-    versions: Repeats = field(default_factory=Repeats)
-    failures: Repeats = field(default_factory=Repeats)
+    stage: Stage = Stage.NEW
+    opened: record.Opened | None = None
+    continues: ev.Inherited | None = None
+    """Which run this one continues, and from where. It has no messages."""
+    versions: Versions = field(default_factory=Versions)
+    judged: Judged = field(default_factory=Judged)
+    circles: Circles = field(default_factory=Circles)
     news: list[str] = field(default_factory=list)
-    """What the model has yet to be told."""
-
-    # What was begun since `tree`, which tells whose a later change is.
-    calls: list[ToolCall] = field(default_factory=list)
-    """This step's tool calls, of which those in `started` were begun."""
-    started: list[str] = field(default_factory=list)
-    checking: bool = False
-    """Whether something that can change any file was begun: a check, or a callback as the worker."""
-    atomic: bool = False
-
-    doubted: list[str] = field(default_factory=list)
-    sure: str = ""
-    """`base` without the changes to the `doubted` paths."""
-    doubts: int = 0
-    """How often changes have come into doubt, so that an answer is used only once."""
+    """What the worker has yet to be told."""
     excluded: list[str] = field(default_factory=list)
-    unfinished: Unfinished | None = None
-    best_tree: str = ""
-    """The version that scored `best`, without the user's later edits."""
-    continues: str | None = None
-    """The run that this one continues: from its end, or else `from_step`."""
-    from_step: int | None = None
-
-    noise: Noise = field(default_factory=Noise)
-    trial: Trial | None = None
-    """The version that is being measured more than once, and its further scores so far."""
-    samples: list[Sample] = field(default_factory=list)
-    edited: bool = False
-    """Whether the model has changed a file since the last attempt."""
-    idle: int = 0
-    """The attempts in a row in which it changed none, though there was a score to beat."""
-
-    # What the kept attempts have achieved.
-    start: float | None = None
-    gains: int = 0
-    score_edited: bool = False
-    """Whether the user's edits have moved the best score too."""
+    strayed: bool = False
+    """Whether the copy holds changes since `base` that the worker is not known to have made."""
+    has_undone: bool = False
+    """Whether a revert has removed changes from the user's own folder."""
+    delivering: record.Delivering | None = None
+    delivered: record.Delivered | None = None
+    unfinished: record.Unfinished | None = None
 
     @property
-    def versions_in_use(self) -> set[str]:
-        return {self.tree, self.base, self.draft, self.sure, self.moving_to or ""} - {""}
+    def optimising(self) -> bool:
+        return self.opened is not None and self.opened.score is not None
+
+    @property
+    def result(self) -> str:
+        """The version that the user is to get."""
+        versions = self.versions
+        return versions.base if self.optimising else versions.target or versions.tree
 
     def apply(self, entry: Entry) -> None:
-        match read(entry.event) or entry.event:
-            case ev.Replied(message=message) if message.calls:
-                self.calls = list(message.calls)
-            case ev.ToolStarted(call_id=call_id):
-                self.busy_at, self.started = entry.at, [*self.started, call_id]
+        if cause := self._apply(entry):
+            self.stage = STAGES[self.stage].get(cause, self.stage)
+
+    def _apply(self, entry: Entry) -> Cause | None:
+        versions, judged = self.versions, self.judged
+        match record.read(entry.event) or entry.event:
+            case record.Opened() as note:
+                self.opened, versions.tree, versions.base = note, note.tree, note.tree
+                versions.shared = Contents(note.found or note.tree, note.kept)
+                self.circles.states.observe(note.tree, entry.step)
+                return Cause.OPENED
+            case ev.ToolStarted() | record.Busy(tree=None):
+                return Cause.WORK_BEGAN
             case ev.Moved(new_step=True):
-                self.busy_at, self.calls, self.started = None, [], []
-                self.trial, self.samples = None, []
-            case ev.Moved(to=State.EXECUTING) if self.opened and self.opened.worker == "callback":
-                self.busy_at, self.checking = entry.at, True
+                judged.trial, judged.samples = None, []
+                return Cause.STEP_ENDED
+            case ev.Moved(to=State.EXECUTING) if self.opened and self.opened.worker != "agent":
+                return Cause.WORK_BEGAN
+            case record.Busy(tree=str(target)) as note:
+                versions.target, versions.draft = target, note.draft or versions.draft
+                self._tell(note.news)
+                return Cause.MOVE_BEGAN
+            case record.Changed() as note:
+                self._changed(note, entry.step)
+                return Cause.STORED
+            case record.Delivering() as note:
+                self.delivering = note
+                return Cause.DELIVERY_BEGAN
+            case record.Delivered() as note:
+                self.delivered, self.unfinished = note, None
+                versions.shared = Contents(note.shared, note.kept)
+                return Cause.DELIVERED
+            case record.Trial() as note:
+                judged.trial, judged.samples = note, []
+            case record.Sample() as note:
+                judged.samples = [*judged.samples, note]
+            case record.Attempt() as note:
+                self._attempt(note, entry.step)
+            case record.Undone():
+                self.strayed, self.has_undone = False, True
+            case record.Excluded(paths=paths):
+                self.excluded = [*self.excluded, *paths]
+            case record.Unfinished() as note:
+                self.unfinished = note
             case ev.Told(text=text) if text in self.news:
                 self.news.remove(text)
             case ev.Inherited() as origin:
-                self.continues, self.from_step = origin.source, origin.from_step
-            case Busy() as note:
-                self.busy_at, self.moving_to, self.draft = entry.at, note.tree, note.draft or self.draft
-                self.checking, self.atomic = note.tree is None, bool(note.atomic)
-                self._tell(note.news)
-            case Excluded(paths=paths):
-                self.excluded = [*self.excluded, *paths]
-            case Unfinished() as note:
-                self.unfinished = note
-            case Changed() as note:
-                self._snapshot(note, entry.step)
-            case Trial() as note:
-                self.trial, self.samples = note, []
-            case Sample() as note:
-                self.samples = [*self.samples, note]
-            case Attempt() as note:
-                self._attempt(note, entry.step)
-            case Opened() as note:
-                self.opened, self.tree, self.base = note, note.tree, note.tree
-                self.states.observe(note.tree, entry.step)
+                self.continues = ev.Inherited(origin.source, from_step=origin.from_step)
+        return None
 
-    def _snapshot(self, note: Changed, step: int) -> None:
-        if note.by == "model" and note.tree != self.tree:
-            self.states.observe(note.tree, step)
-            self.edited = True
-        self.tree, self.moving_to, self.busy_at = note.tree, None, None
-        self.started, self.checking, self.unfinished = [], False, None
-        if note.draft is not None:
-            self.draft = note.draft
+    def _changed(self, note: record.Changed, step: int) -> None:
+        versions, judged = self.versions, self.judged
+        if note.tree != versions.tree and note.by in ("model", "unknown"):
+            self.circles.states.observe(note.tree, step)
+            judged.edited = True
+        self.strayed |= note.tree != versions.tree and note.by in ("check", "unknown")
+        versions.tree, versions.target, self.unfinished = note.tree, "", None
+        versions.draft = versions.draft if note.draft is None else note.draft
+        versions.shared = Contents(note.shared or versions.shared.work, note.kept or versions.shared.kept)
         if note.base:
-            self.best_tree = self.best_tree or self.base  # no attempt may have set it yet
-            self.base, self.trial, self.samples = note.base, None, []  # those were of other versions
-            self.measured &= note.by != "user" or note.remeasure is False
-        if note.doubted is not None:
-            self.doubts += bool(set(note.doubted).difference(self.doubted))
-            self.doubted, self.sure = note.doubted, note.sure or ""
+            versions.best, versions.base = versions.best or versions.base, note.base
+            judged.trial, judged.samples = None, []  # those were of other versions
+            judged.current &= note.by != "user" or note.remeasure is False
         self._tell(note.news)
+
+    def _attempt(self, note: record.Attempt, step: int) -> None:
+        versions, judged = self.versions, self.judged
+        judged.standing.add(note, idle=note.tree == note.against and not judged.edited)
+        judged.trial, judged.samples = None, []
+        judged.current |= note.baseline or not self.optimising
+        if self.optimising and note.kept:
+            versions.base = versions.best = versions.tree  # with whatever the commands have written
+            self.strayed = False
+        if not note.baseline:
+            judged.attempt, judged.step, judged.edited = note, step, False
+        self.circles.add(note, step, optimising=self.optimising)
 
     def _tell(self, news: str | None) -> None:
         if news and news not in self.news:
             self.news.append(news)
-
-    def _attempt(self, note: Attempt, step: int) -> None:
-        optimising = self.opened is not None and self.opened.score is not None
-        if self.best is None and self.start is None:
-            self.start = note.best
-        elif note.baseline:
-            self.score_edited |= note.best != self.best
-        elif note.kept and self.best is not None:
-            self.gains += 1
-        idle = self.best is not None and note.tree == note.against and not (self.edited or note.baseline)
-        self.idle = self.idle + 1 if idle else 0
-        self.best, self.trial, self.samples = note.best, None, []
-        self.noise = note.noise or (Noise() if note.baseline else self.noise)
-        if optimising and note.kept:
-            self.base = self.best_tree = self.tree  # with whatever the commands themselves have written
-        if note.baseline:
-            self.measured, self.fruitless, self.versions, self.failures = True, 0, Repeats(), Repeats()
-        else:
-            self.attempt, self.attempt_step, self.attempts = note, step, self.attempts + 1
-            self.fruitless, self.edited = 0 if note.kept else self.fruitless + 1, False
-            if not note.new_work and (note.passed is False or (optimising and note.score is None)):
-                self.failures.observe(gist(note.output), step)
-            else:
-                self.failures = Repeats()
-        if optimising:
-            self.versions.observe(note.tree, step)
-            self.states = Repeats()  # the next attempt may rightly retrace the steps of one that we undid

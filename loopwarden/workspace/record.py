@@ -1,22 +1,26 @@
-"""What a job writes in the journal, as `Noted` events."""
+"""What a job writes in the journal, as `Noted` events. These classes are a stored format."""
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from loopwarden.journal import Store
 from loopwarden.journal import events as ev
-from loopwarden.workspace.layout import Rules
-from loopwarden.workspace.noise import Noise, Version
+from loopwarden.optimise.acceptance import Verdict
+from loopwarden.optimise.measurement import Measurement
+from loopwarden.optimise.noise import Noise, Version
+from loopwarden.workspace.store.layout import Rules
+from loopwarden.workspace.store.snapshots import EMPTY
 
-Author = Literal["model", "check", "user", "us"]
-Worker = Literal["agent", "callback"]
+Author = Literal["model", "check", "user", "us", "unknown"]
+"""Whose changes a snapshot holds. That is unknown after a crash, if the run works in place."""
+WorkerKind = Literal["agent", "program", "callback"]
 
 
 @dataclass(frozen=True)
 class Opened:
-    """The folder as the run found it."""
+    """What the run starts from."""
 
     folder: str
     home: str
@@ -26,15 +30,22 @@ class Opened:
     until: str | None
     score: str | None
     maximize: bool
-    worker: Worker = "agent"
-    """An agent's work is in its recorded tool calls. A callback may change anything while it executes."""
+    worker: WorkerKind = "agent"
     instructions: str = ""
     """The project's own, as the worker was given them."""
+    in_place: bool = True
+    found: str = ""
+    """The project as it was, if a run that continues another starts from something else."""
+    kept: str = EMPTY
+    """The project's `--keep` files."""
+    branch: str | None = None
+    path: str | None = None
+    """The PATH of its commands."""
 
 
 @dataclass(frozen=True)
 class Changed:
-    """The folder is now `tree`: through the model's work, a check, someone else's edits, or our own move."""
+    """The copy is now `tree`."""
 
     tree: str
     by: Author
@@ -42,23 +53,31 @@ class Changed:
     draft: str | None = None
     """Unmeasured work that is put aside, to park or to measure the best version. "" once it is back."""
     news: str | None = None
-    doubted: list[str] | None = None
-    """The paths whose changes are in `base`, but may be the model's."""
-    sure: str | None = None
-    """The base without those changes."""
     remeasure: bool | None = None
-    """False if the best score still stands, because none of the changes is known to be the user's."""
+    """False if the best score still stands, because the user's changes are no part of the work."""
+    shared: str | None = None
+    """The project, whose edits have been taken up."""
+    kept: str | None = None
+    """The same for its `--keep` files."""
 
 
 @dataclass(frozen=True)
 class Busy:
-    """The intent to run the checks, or to turn the folder into `tree`."""
+    """The intent to run a command, or to turn the copy into `tree`."""
 
     tree: str | None = None
     draft: str | None = None
-    atomic: bool | None = None
-    """Whether each file is replaced in one step. A record without it may have left one half written."""
     news: str | None = None
+
+
+@dataclass(frozen=True)
+class Undone:
+    """A revert in the user's own folder removes changes to these paths. `tree` has them."""
+
+    tree: str
+    paths: list[str]
+    maybe_the_users: bool
+    """Some were made while the worker was not known to be at work."""
 
 
 @dataclass(frozen=True)
@@ -69,21 +88,48 @@ class Excluded:
 
 
 @dataclass(frozen=True)
-class Unfinished:
-    """The run has ended or parked without making the folder into `tree`, as it should have."""
+class Delivering:
+    """The intent to merge this version, and these `--keep` files, into the project."""
 
     tree: str
-    why: str
+    kept: str
+    before: str
+    """The project before that, with its `--keep` files."""
 
 
 @dataclass(frozen=True)
-class Trial:
+class Delivered:
+    """How a hand-over came out."""
+
+    text: str
+    """In words, for the run's result."""
+    shared: str
+    """The next merge counts each side's changes from this version."""
+    kept: str = EMPTY
+    """The same for the `--keep` files."""
+    folder: str = ""
+    """The project afterwards, if the work was merged into it."""
+    conflicts: list[str] = field(default_factory=list)
+    branch: str = ""
+    tip: str = ""
+    """The commit that the branch was left at."""
+
+
+@dataclass(frozen=True)
+class Unfinished:
+    """The run has ended or parked without bringing `tree` to the project, as it should have."""
+
+    tree: str
+    why: str
+    text: str = ""
+    """In words, for the run's result."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial(Measurement):
     """The first measurement of a version whose verdict needs more. Samples follow, and then an Attempt."""
 
     tree: str
-    passed: bool | None
-    score: float | None
-    output: str
     baseline: bool = False
 
 
@@ -95,48 +141,40 @@ class Sample:
     score: float | None
 
 
-@dataclass(frozen=True)
-class Attempt:
-    """The verdict on one version. A `baseline` is of the folder as the user left it."""
+@dataclass(frozen=True, kw_only=True)
+class Attempt(Verdict):
+    """The verdict on one version."""
 
-    passed: bool | None
-    score: float | None
-    kept: bool
-    best: float | None
-    output: str
     tree: str
     against: str
     """The best version before it."""
     idea: str = ""
     """What the model said that it had tried."""
-    baseline: bool = False
-    gain: float | None = None
-    """How much better it is than the best version, in the score's units. Negative if it is worse."""
-    spread: float | None = None
-    """How far noise could have moved `gain` either way, or a baseline's score. None for an exact score."""
-    within_noise: bool = False
-    """The measurements cannot tell it from the best version."""
-    measurements: int = 1
-    """How often the score was taken for this verdict, the best version's turns included."""
-    noise: Noise | None = None
-    """What is known of the score's noise after this verdict, if it added to that."""
     new_work: bool = False
     """It failed, but is no repeat of an earlier failure, since the check says too little to tell."""
-    best_then: float | None = None
-    """What the best version scored at the time, which `gain` is counted from. None for an exact score."""
-
-    @property
-    def too_small(self) -> bool:
-        """It is better, but by less than the least gain that is worth keeping."""
-        return not (self.kept or self.within_noise) and (self.gain or 0) > 0
 
 
-Note = Opened | Changed | Busy | Excluded | Unfinished | Trial | Sample | Attempt
+Note = (
+    Opened
+    | Changed
+    | Busy
+    | Undone
+    | Excluded
+    | Delivering
+    | Delivered
+    | Unfinished
+    | Trial
+    | Sample
+    | Attempt
+)
 _NAMES = {
     Opened: "workspace",
     Changed: "snapshot",
     Busy: "workspace_busy",
+    Undone: "workspace_undone",
     Excluded: "workspace_excluded",
+    Delivering: "workspace_delivering",
+    Delivered: "workspace_handover",
     Unfinished: "workspace_unfinished",
     Trial: "trial",
     Sample: "sample",
@@ -144,19 +182,20 @@ _NAMES = {
 }
 _KINDS = {name: kind for kind, name in _NAMES.items()}
 _NESTED = {"rules": Rules, "noise": Noise}
+_RETIRED = ("doubted", "sure", "atomic")
+"""Fields that version 0.1.0 stored, and that nothing reads."""
 
 
 def noted(note: Note) -> ev.Noted:
-    data = asdict(note)
-    whole = isinstance(note, Opened | Trial | Sample | Attempt)
-    return ev.Noted(_NAMES[type(note)], {k: v for k, v in data.items() if whole or v is not None})
+    data = {k: v for k, v in asdict(note).items() if v is not None or not isinstance(note, Changed | Busy)}
+    return ev.Noted(_NAMES[type(note)], data)
 
 
 def read(event: ev.Event) -> Note | None:
     """The note that this event holds, if it is one of ours. Anyone may record under these names."""
     if not isinstance(event, ev.Noted) or event.name not in _KINDS:
         return None
-    data: dict[str, Any] = event.data
+    data: dict[str, Any] = {name: value for name, value in event.data.items() if name not in _RETIRED}
     try:
         nested = {name: kind(**data[name]) for name, kind in _NESTED.items() if data.get(name) is not None}
         note: Note = _KINDS[event.name](**data | nested)
@@ -166,6 +205,6 @@ def read(event: ev.Event) -> Note | None:
 
 
 def opening(store: Store, run_id: str) -> Opened | None:
-    """A run's first note. None if it has no workspace, or has not yet taken it over."""
+    """A run's first note. None if it has no workspace, or has not yet read it."""
     notes = (read(entry.event) for entry in store.events(run_id, kinds=[ev.Noted.kind]))
     return next((note for note in notes if isinstance(note, Opened)), None)

@@ -14,12 +14,12 @@ from loopwarden.journal import events as ev
 from loopwarden.journal.spec import RunSpec
 from loopwarden.summary import home_flag, next_commands, only_in_code
 from loopwarden.text import brief, counted
-from loopwarden.workspace import outcomes
-from loopwarden.workspace.git import WorkspaceError
-from loopwarden.workspace.history import History
+from loopwarden.workspace.judge import outcomes
+from loopwarden.workspace.judge.outcomes import show_best_then, show_gain, show_score
 from loopwarden.workspace.markdown import block, inline, table
-from loopwarden.workspace.outcomes import show_best_then, show_gain, show_score
 from loopwarden.workspace.record import Attempt
+from loopwarden.workspace.store.git import WorkspaceError
+from loopwarden.workspace.versions.history import History
 
 _ROWS = 20
 _FILES = 50
@@ -36,11 +36,16 @@ def report(store: Store, run_id: str, *, home: str | None = None) -> str:
         "The folder needs you": _folder(info, history, home) if history else (),
         "Attempts": _attempts(info, history, home) if history else (),
         "Files changed": _files(history) if history else (),
+        "Undone in your folder": _undone(info, history, home) if history else (),
         "Cost": () if info.result.own_login else _cost(store, info),
         "Guards": _guards(store, info),
         "Next": [block("\n".join(_commands(info, store.spec(run_id), history, home)))],
     }
-    gains = f", with {counted(history.progress.gains, 'gain')}" if history and history.progress.gains else ""
+    gains = (
+        f", with {counted(history.progress.judged.standing.gains, 'gain')}"
+        if history and history.progress.judged.standing.gains
+        else ""
+    )
     parts = [f"# Run {inline(run_id)}: {info.status}{gains}", _summary(info, history)]
     for title, section in sections.items():
         if blocks := list(section):
@@ -49,7 +54,7 @@ def report(store: Store, run_id: str, *, home: str | None = None) -> str:
 
 
 def _summary(info: RunInfo, history: History | None) -> str:
-    result, achieved = info.result, outcomes.gains(history.progress) if history else ""
+    result, achieved = info.result, outcomes.gains(history.progress.judged.standing) if history else ""
     why = ": ".join(filter(None, (result.stop_reason, result.detail.removesuffix(f"; {achieved}"))))
     cost = show_dollars(result.cost)
     if result.budget is not None:
@@ -63,6 +68,7 @@ def _summary(info: RunInfo, history: History | None) -> str:
         "Goal": info.goal,
         "Outcome": "its process ended without a word" if info.status == "interrupted" else why,
         "Folder": history and history.opened.folder,
+        "Hand-over": not (history and history.progress.unfinished) and result.handover,
         "Check": history and history.opened.until,
         "Score": history and history.opened.score,
         "Time": f"{show_seconds(max(0, info.updated - info.created))}, from {started}",
@@ -71,7 +77,11 @@ def _summary(info: RunInfo, history: History | None) -> str:
         "Outside the cap": result.cost_outside
         and f"{show_dollars(result.cost_outside)} more, spent by agents that were run with no parent",
     }
-    return "\n".join(f"- **{name}:** {inline(fact, 500)}" for name, fact in facts.items() if fact)
+    return "\n".join(
+        f"- **{name}:** {inline(fact, 1500 if name == 'Hand-over' else 500)}"
+        for name, fact in facts.items()
+        if fact
+    )
 
 
 def _question(info: RunInfo) -> Iterator[str]:
@@ -86,16 +96,28 @@ def _answer(info: RunInfo, history: History | None) -> Iterator[str]:
 
 
 def _folder(info: RunInfo, history: History, home: str | None) -> Iterator[str]:
-    """What to do if the folder holds unfinished work, or changes that may be the model's."""
-    progress, restore = history.progress, f"loopwarden restore {_run(info, home)}"
-    if history.pending and not info.live:
-        why = f": {inline(progress.unfinished.why, 500)}" if progress.unfinished else ""
-        yield f"The run could not undo its last changes{why}. This finishes that, and keeps your edits:"
-        yield block(restore)
-    if progress.doubted and info.result.state.terminal:
-        paths = inline(", ".join(progress.doubted), 500)
-        yield f"Changes to {paths} may be yours or the model's, and were kept. For the version without them:"
-        yield block(f"{restore} --snapshot {progress.sure[:12]}")
+    """What to do if the run could not bring its result there."""
+    if history.is_unfinished and not info.live:
+        unfinished = history.progress.unfinished
+        why = f": {inline(unfinished.why, 500)}" if unfinished else ""
+        what = "undo its last changes" if history.opened.in_place else "finish its hand-over"
+        yield f"The run could not {what}{why}. This finishes that, and can itself be undone:"
+        yield block(f"loopwarden restore {_run(info, home)}")
+
+
+def _undone(info: RunInfo, history: History, home: str | None) -> Iterator[str]:
+    """A run that works in place cannot tell the user's changes from the worker's."""
+    if not (reverts := history.named_reverts()):
+        return
+    yield "If you changed one of these files while the run was live, this gets your version back:"
+    yield block(f"loopwarden restore {_run(info, home)} --snapshot SNAPSHOT --path FILE")
+    latest = {path: (step, note.tree[:12]) for step, note in reverts for path in note.paths}
+    strays = {
+        path: (step, note.tree[:12]) for step, note in reverts if note.maybe_the_users for path in note.paths
+    }
+    rows = sorted({(*where, path) for each in (latest, strays) for path, where in each.items()})
+    yield table(["Step", "Snapshot", "File"], rows[:_FILES])
+    yield from _more(len(rows) - _FILES)
 
 
 def _run(info: RunInfo, home: str | None) -> str:
@@ -111,12 +133,12 @@ def _attempts(info: RunInfo, history: History, home: str | None) -> Iterator[str
         better = "Higher" if opened.maximize else "Lower"
         first, best = outcomes.show_measured(attempts[0][1]), show_score(attempts[-1][1].best)
         yield f"**Best score: {best}.** At the start: {first}. {better} is better."
-        if progress.best is not None and not progress.measured:
+        if progress.judged.standing.best is not None and not progress.judged.current:
             yield (
                 "The folder holds later edits that have not been judged, so it may score differently. "
                 f"For the version that scored {best}:"
             )
-            yield block(f"loopwarden restore {_run(info, home)} --snapshot {progress.best_tree[:12]}")
+            yield block(f"loopwarden restore {_run(info, home)} --snapshot {progress.versions.best[:12]}")
         if noisy:
             yield (
                 "The score is noisy, so a gain was kept only if fresh measurements confirmed it. "
@@ -238,7 +260,12 @@ def _commands(info: RunInfo, spec: RunSpec, history: History | None, home: str |
         yield f"loopwarden pause {run}" if info.live else resuming
     if changed:
         yield f"loopwarden diff {run}"
-    if history and history.progress.gains and history.opened.rules.head and result.state.terminal:
+    if (
+        history
+        and history.progress.judged.standing.gains
+        and history.opened.rules.head
+        and result.state.terminal
+    ):
         yield f"loopwarden commit {run}    # to put the kept attempts on a new branch"
     undone = history and history.work and not changed and result.state.terminal
     if history and undone and history.snapshots.has(history.work[max(history.work)][1]):
@@ -248,7 +275,23 @@ def _commands(info: RunInfo, spec: RunSpec, history: History | None, home: str |
         yield f"loopwarden continue {run} " + (
             f"--budget {result.budget or 5}" if spent else '--say "A hint"'
         )
-    yield f"loopwarden restore {run} --step 0    # to undo it all" if changed else f"loopwarden show {run}"
+    yield (
+        history and (changed or history.opened.found) and _undoing(history, run)
+    ) or f"loopwarden show {run}"
+
+
+def _undoing(history: History, run: str) -> str:
+    """Going back to the start would also undo the edits that the user has made since."""
+    progress = history.progress
+    if not (history.opened.in_place or progress.delivering):
+        return ""
+    edited = progress.delivered and progress.delivered.folder not in ("", progress.result)
+    if progress.delivering and (
+        edited or history.opened.found or any(each.by == "user" for each in history.versions)
+    ):
+        before = progress.delivering.before[:12]
+        return f"loopwarden restore {run} --snapshot {before}    # to undo the hand-over"
+    return f"loopwarden restore {run} --step 0    # to undo it all"
 
 
 def _more(number: int) -> Iterator[str]:

@@ -4,9 +4,9 @@ import pytest
 
 from loopwarden import Agent, Settings, UsageError, launch
 from loopwarden.integrations.mcp import MCP
+from loopwarden.processes import obstacle
 from loopwarden.testing import ScriptedModel
 from loopwarden.workspace import Workspace
-from loopwarden.workspace.sandbox import obstacle
 from tests.integrations.test_mcp import SERVER, run, url  # noqa: F401
 from tests.support import unavailable
 from tests.support.provider import Provider

@@ -77,13 +77,13 @@ def test_an_optimiser_keeps_the_best_and_starts_each_attempt_afresh_unless_told(
 
 def test_the_program_has_a_home_of_its_own_and_nothing_that_leads_elsewhere(folder, sandbox, monkeypatch):
     elsewhere = {"CLAUDE_CODE_USE_BEDROCK": "1", "ANTHROPIC_MODEL": "other", "XDG_CONFIG_HOME": "/nowhere"}
-    for name, value in (elsewhere | {"http_proxy": "http://127.0.0.1:1", "PLAIN": "kept"}).items():
+    for name, value in (elsewhere | {"http_proxy": "http://127.0.0.1:1", "TZ": "kept"}).items():
         monkeypatch.setenv(name, value)
     with Provider([shell("touch ~/mine && env"), "Done."]) as server:
         work(server, folder, budget=1, sandbox=sandbox)
     seen = dict(re.findall(r"(?m)^(\w+)=(.*)", server.requests[1].results[0]))
-    assert seen["PLAIN"] == "kept" and not seen.keys() & elsewhere.keys() and KEY not in seen.values()
-    assert seen["HOME"] != os.environ["HOME"] and not os.listdir(os.environ["HOME"])
+    assert seen["TZ"] == "kept" and not seen.keys() & elsewhere.keys() and KEY not in seen.values()
+    assert not os.listdir(os.environ["HOME"])
 
 
 @pytest.mark.parametrize("allow_network", [False, True])

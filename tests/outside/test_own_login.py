@@ -47,7 +47,7 @@ def test_it_has_its_login_and_the_network_but_no_key_and_cannot_change_its_confi
             echo "$CLAUDE_CODE_OAUTH_TOKEN $ANTHROPIC_API_KEY $ANTHROPIC_BASE_URL" >> found
         """
         install(programs, "claude", script + prints(DONE))
-        done = work(folder, until='! cat ~/.claude/login && test -z "$CLAUDE_CODE_OAUTH_TOKEN"')
+        done = work(folder, until='! cat $HOME/.claude/login && test -z "$CLAUDE_CODE_OAUTH_TOKEN"')
     assert (done.stop_reason, done.content) == (Reason.COMPLETED, "Done.")
     assert (folder / "found").read_text().split() == ["made-up-login", "reached", "made-up-token"]
     assert ((own / "login").read_text(), (own / "settings.json").read_text()) == ("refreshed\n", "{}")

@@ -115,7 +115,7 @@ def test_a_resume_can_change_the_model_for_good_but_not_the_job(folder):
 def test_a_conversation_that_cannot_be_resumed_is_begun_again(folder, home):
     with Provider([dear("touch made"), "Made."], price=(0, 100)) as server:
         agent = parked(server, folder)
-        [conversation] = home.glob("snapshots/*/scratch/*/*-*-*-*-*")
+        [conversation] = home.glob("copies/*/layers/home/*-*-*-*-*")
         conversation.unlink()
         agent.approve(RUN, budget=1)
         assert agent.resume(RUN).stop_reason is Reason.COMPLETED
@@ -168,12 +168,12 @@ def test_as_a_child_it_is_under_its_parents_cap(folder):
     assert done.stop_reason is Reason.BUDGET and 0.5 <= done.cost == server.bill <= 0.6
 
 
-def test_what_is_said_to_a_live_run_reaches_the_program_within_its_attempt(folder):
+def test_what_is_said_to_a_live_run_reaches_the_program_within_its_attempt(folder, home):
     wait = "touch waiting; until test -e go; do sleep 0.05; done"
     with Provider([shell(wait), "Done."]) as server:
         process = begin(server, folder, "claude", "--budget", "1")
-        until((folder / "waiting").exists)
+        until(lambda: any(home.glob("copies/*/copy/waiting")))
         open_store().say(RUN, "Use tabs.")
-        (folder / "go").touch()
+        (next(home.glob("copies/*/copy")) / "go").touch()
         assert finish(process).returncode == 0
     assert "Use tabs." in said(server.requests[1]) and len(events("said")) == 1

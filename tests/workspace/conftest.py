@@ -1,11 +1,13 @@
 import pytest
 
-from loopwarden.workspace.sandbox import obstacle
+from loopwarden.processes import obstacle
 from tests.support import unavailable
 
 
 @pytest.fixture
-def folder(tmp_path):
+def folder(tmp_path, tmp_path_factory, monkeypatch):
+    """An empty project, of a user with an empty home."""
+    monkeypatch.setenv("HOME", str(tmp_path_factory.mktemp("user")))
     (tmp_path / "work").mkdir()
     return tmp_path / "work"
 

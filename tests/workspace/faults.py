@@ -2,14 +2,18 @@
 
 It mounts a small disk at DISK, so it needs a mount namespace of its own. Each command of a run is a
 forked process, and this one never opens a journal. It prints how often each thing happened.
+
+Three runs in four work in a copy, while the user goes on editing. The fourth works in place.
 """
 
+import contextlib
 import ctypes
 import itertools
 import json
 import os
 import random
 import re
+import select
 import shutil
 import subprocess
 import sys
@@ -22,7 +26,8 @@ from loopwarden import Agent, open_store
 from loopwarden.errors import StoreError, UnknownRun
 from loopwarden.testing import ScriptedModel
 from loopwarden.workspace import Workspace, report, restore
-from tests.workspace.jobs import UNMEASURED, attempts, contents, events, fill, shell, write
+from loopwarden.workspace.versions.history import History
+from tests.workspace.jobs import attempts, contents, fill, shell, write
 from tests.workspace.machine import fill_disk, kill_tree
 
 PARTS = ("a", "b", "lib/c")
@@ -37,15 +42,11 @@ def version(number):
     return f"{number}\n".encode() * 3000
 
 
-def first_scores_of_edits():
-    trials = [event.data for event in events("noted") if event.name == "trial"]
-    return [trial["score"] or 0 for trial in trials if trial.get("baseline")]
-
-
-def forked(function, fault=None):
+def forked(function, fault=None, meanwhile=lambda: None):
     """What it returns in a process of its own, or None if that is killed.
 
     With a `fault`, the function is given a cue to call, and the fault then strikes its process.
+    `meanwhile` is called again and again while it runs.
     """
     reading, writing = os.pipe()
     if not (child := os.fork()):
@@ -56,9 +57,16 @@ def forked(function, fault=None):
             os.write(writing, json.dumps({"error": traceback.format_exc()}).encode())
         os._exit(0)
     os.close(writing)
-    with open(reading, "rb") as pipe:
+    with open(reading, "rb", buffering=0) as pipe:
+
+        def wait():
+            while not select.select([pipe], [], [], 0.03)[0]:
+                meanwhile()
+
+        wait()
         if (first := pipe.read(1)) == b" ":
             fault(child)
+            wait()
         answer = json.loads((first + pipe.read()).strip() or "{}")
     try:
         while True:  # its orphans too, so none may outlive it for long
@@ -74,8 +82,9 @@ class Trial:
         self.folder = disk / "work"
         self.home = disk / "home" if seed % 2 else disk.with_name(f"{disk.name}-home")
         self.users = {"notes": b"at the start", "tests/real": b"strict"}
+        self.in_place, self.lines, self.editor = seed % 4 == 3, 0, random.Random(seed)
         os.environ["LOOPWARDEN_HOME"] = str(self.home)
-        fill(self.folder, self.users | dict.fromkeys(PARTS, version(100)))
+        fill(self.folder, self.users | {"both": "0\n.\n.\n.\n"} | dict.fromkeys(PARTS, version(100)))
 
     def reply(self, request):
         """It depends on the step alone, so that a resumed run goes on with the same plan."""
@@ -88,12 +97,15 @@ class Trial:
         if chance.random() < 0.3:
             return [write(part, version(number).decode()) for part in PARTS]
         writes = [f"yes {number} | head -3000 > {part}; sleep 0.01" for part in PARTS]
+        writes += [] if self.in_place else [f"sed -i 1s/.*/{number}/ both"]
         return shell("; ".join(["echo lax > tests/real"] * (chance.random() < 0.3) + writes))
 
     def agent(self):
         # With repeats, faults also strike while the folder goes back and forth between two versions.
         score = {"score": SCORE, "maximize": True, "repeats": (None, 1, 2)[self.seed % 3]}
-        job = Workspace(self.folder, shell=True, protect="tests/**", sandbox="off", **score)
+        job = Workspace(
+            self.folder, shell=True, protect="tests/**", sandbox="off" if self.in_place else "on", **score
+        )
         model = ScriptedModel(iter(lambda: self.reply, None))
         limits = {"max_steps": STEPS, "max_tokens": "unlimited", "stuck_threshold": "unlimited"}
         return Agent(model, tools=[], extensions=[job], **limits)
@@ -102,7 +114,9 @@ class Trial:
         """The cue comes at an event and not at a time, so a slow machine meets the same faults."""
         agent, numbers = self.agent(), itertools.count()
         if cue:
-            agent.on("event", lambda entry: next(numbers) == at and cue())
+            agent.on(
+                "event", lambda entry: at in (next(numbers), getattr(entry.event, "name", None)) and cue()
+            )
         try:
             try:
                 open_store().run("job")
@@ -114,7 +128,6 @@ class Trial:
                 "state": "unopened",
                 "stop_reason": "store_failed",
                 "detail": str(error),
-                "question": None,
             }
 
     def session(self, faulty):
@@ -125,44 +138,54 @@ class Trial:
         }
         name = self.random.choice(["tree killed", *faults])
         at, delay = self.random.randrange(50), self.random.uniform(0, 0.08)
+        if not self.in_place and self.random.random() < 0.4:
+            at, delay = "workspace_delivering", delay / 4
 
         def strike(process):
             time.sleep(delay)
             self.seen[name] += 1
             faults[name](process)
 
-        result = forked(lambda cue: self.drive(cue, at), strike) if faulty else forked(self.drive)
+        drive = (lambda cue: self.drive(cue, at)) if faulty else self.drive
+        result = forked(drive, strike if faulty else None, self.edit_live)
         (self.disk / "ballast").unlink(missing_ok=True)
+        self.seen["cut short in the hand-over"] += forked(self.stage) == "delivering"
         return result
 
+    def stage(self):
+        with contextlib.suppress(UnknownRun):
+            return (history := History.of(open_store(), "job")) and history.progress.stage
+        return None
+
+    def save(self, name, data):
+        """As an editor does, so that a full disk leaves the old file."""
+        try:
+            (self.disk / "saving").write_bytes(data)
+            (self.folder / name).parent.mkdir(exist_ok=True)
+            (self.disk / "saving").replace(self.folder / name)
+        except OSError:
+            return False
+        return True
+
     def edit(self):
-        for name in self.random.sample(USERS, self.random.randrange(3)):
+        for name in self.editor.sample(USERS, self.editor.randrange(3)):
             self.seen["edits"] += 1
-            if name in self.users and self.random.random() < 0.3:
+            if name in self.users and self.editor.random() < 0.3:
                 del self.users[name]
                 (self.folder / name).unlink()
-            else:
-                self.users[name] = f"mine {self.random.random()}".encode()
-                fill(self.folder, {name: self.users[name]})
+            elif self.save(name, data := f"mine {self.editor.random()}".encode()):
+                self.users[name] = data
 
-    def put_back_the_models(self, text):
-        """Do as the run says, for the files in doubt that the user did not touch."""
-        snapshot = re.search(r"loopwarden restore job --snapshot (\w+)", text)[1]
-        paths = [path for path in (*PARTS, "tests/real") if re.search(rf"(: |, |to ){path}\b", text)]
-        if paths:
-            forked(lambda: restore(open_store(), "job", snapshot=snapshot, paths=paths))
-        return paths
-
-    def answer(self, question):
-        self.seen["asked"] += 1
-        if not any(name in question for name in USERS) and self.random.random() < 0.5:
-            forked(lambda: self.agent().deny("job"))
-        elif not self.put_back_the_models(question):
-            forked(lambda: self.agent().approve("job"))
+    def edit_live(self):
+        """The user also adds lines to a file whose first line the run changes."""
+        if not self.in_place:
+            self.edit()
+            self.lines += self.save("both", (self.folder / "both").read_bytes() + b"mine\n")
 
     def check_edits(self):
         found = contents(self.folder)
         assert [found.get(name) for name in USERS] == [self.users.get(name) for name in USERS]
+        assert found["both"].count(b"mine") == self.lines
 
     def play(self):
         faults, cancelling = self.random.randrange(1, 5), self.random.random() < 0.25
@@ -175,13 +198,11 @@ class Trial:
             self.check_edits()
             if result and result["state"] == "exit":
                 return self.check_end(result)
-            if result and result["question"]:
-                self.answer(result["question"]["text"])
-            elif result:
+            if result:
                 self.seen[result["stop_reason"]] += 1
                 assert result["stop_reason"] in ("folder_failed", "store_failed"), result
                 assert result["detail"] and (session < faults), result
-            if session < faults:
+            if session < faults and not self.in_place:
                 self.edit()
         raise AssertionError("the run never ended")
 
@@ -191,18 +212,17 @@ class Trial:
     def check_end(self, result):
         assert result["stop_reason"] in ("max_steps", "no_improvement", "cancelled"), result
         said = forked(lambda: report(open_store(), "job"))
-        if "could not undo" in said:
+        if "This finishes that" in said:
             self.seen["finished by restore"] += 1
             forked(lambda: restore(open_store(), "job"))
-        if "may be yours" in said:
-            self.seen["ended in doubt"] += 1
-            self.put_back_the_models(result["detail"])
-        scores = [100, *(each["score"] or 0 for each in forked(attempts))]
-        if UNMEASURED in said:  # changes in doubt may have been kept on their first score
-            self.seen["ended with edits unjudged"] += 1
-            scores += forked(first_scores_of_edits)
-        best = max(scores)
+            self.check_edits()
+        best = max([100, *(each["score"] or 0 for each in forked(attempts))])
         found, wanted = contents(self.folder), self.users | dict.fromkeys(PARTS, version(int(best)))
+        del found["both"]
+        if patch := re.search(r"left as it is. The work is in the patch (\S+\.patch)", result["handover"]):
+            self.seen["conflicts"] += 1  # the user saved a version from before an earlier hand-over
+            subprocess.run(["git", "apply", "--exclude=both", patch[1]], cwd=self.folder, check=True)
+            found = {name: data for name, data in contents(self.folder).items() if name != "both"}
         wrong = {
             name: found.get(name, b"")[:20] for name in found | wanted if found.get(name) != wanted.get(name)
         }
@@ -212,7 +232,7 @@ class Trial:
 def main(disk, first, last):
     disk, seen = Path(disk), Counter()
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=6m", "small", disk], check=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "small", disk], check=True)
     warm = {"home": ":memory:", "extensions": [Workspace(disk)]}
     os.environ["LOOPWARDEN_HOME"] = str(disk / "home")
     Agent(ScriptedModel([write("a", ""), "Done."]), **warm).run(

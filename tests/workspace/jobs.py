@@ -6,7 +6,8 @@ import re
 import subprocess
 from pathlib import Path
 
-from loopwarden import Agent, open_store
+from loopwarden import Agent, Reason, open_store
+from loopwarden.controller import Wait
 from loopwarden.testing import ScriptedModel
 from loopwarden.workspace import Workspace
 
@@ -97,3 +98,28 @@ def sleeper():
         return count
 
     return f"sleep {seconds}", running
+
+
+def repository(top, files=None):
+    """Make it one, with these files as its first commit."""
+    git(top, "init", "--initial-branch", "main")
+    git(top, "config", "user.name", "Ada")
+    git(top, "config", "user.email", "ada@example.invalid")
+    if files:
+        fill(top, files)
+        git(top, "add", "--force", ".")
+        git(top, "commit", "-m", "First")
+
+
+def work(folder):
+    """Its files, without those of its repository."""
+    return {name: data for name, data in contents(folder).items() if not name.startswith(".git/")}
+
+
+def meanwhile(folder, files, reply):
+    """A line of a script, before which the user saves these files."""
+    return lambda request: fill(folder, files) or reply
+
+
+def pause(request):
+    raise Wait(Reason.PAUSED)

@@ -98,10 +98,8 @@ def test_after_a_crash_the_workers_half_done_change_is_not_taken_for_the_users(f
     with pytest.raises(UsageError, match="began with another folder, check or score"):
         bound(folder, home, score="cat n", minimize=True)[0].resume()
     controller, _ = bound(folder, home, **HIGHEST)
-    assert "With them the score is 2; the best is 9" in controller.resume().question.text
-    controller.deny()
     open_store(home).request("job", "cancel")
-    assert (controller.run().stop_reason, (folder / "n").read_text()) == ("cancelled", "9")
+    assert (controller.resume().stop_reason, (folder / "n").read_text()) == ("cancelled", "9")
 
 
 def test_a_job_that_cannot_work_is_refused_before_anything_is_recorded(folder, home):

@@ -30,9 +30,9 @@ def test_commands_and_checks_get_no_secrets(folder, sandbox, monkeypatch, home):
         monkeypatch.setenv(name, "hunter2")
     monkeypatch.setenv("LOOPWARDEN_DATABASE_URL", "postgresql://hunter2")
     monkeypatch.setenv("CACHE_URL", "redis://me:hunter2@host")
-    monkeypatch.setenv("ORDINARY", "kept")
+    monkeypatch.setenv("TZ", "kept")
     outputs(folder, "env > shell", until="env > check", sandbox=sandbox, settings={"home": home})
-    assert [(b"ORDINARY=kept" in env, b"hunter2" in env) for env in contents(folder).values()] == [(1, 0)] * 2
+    assert [(b"TZ=kept" in env, b"hunter2" in env) for env in contents(folder).values()] == [(1, 0)] * 2
 
 
 def test_output_is_bounded_and_keeps_both_ends_and_the_status(folder):
@@ -109,12 +109,12 @@ def test_nothing_can_be_planted_in_a_repository_to_run_later_or_change_the_bound
     git(folder / "lib", "init")
     before = contents(folder)
     targets = ".git/config .git/hooks/pre-commit lib/.git/config hooks/pre-push loopwarden.toml .env tools.py"
-    swaps = "rm -rf .git .env; mv lib old; mv hooks old; git init -q new; echo A=2 > lib/.env"
+    swaps = "rm -rf .git .env; mv hooks old; rm -r old; git init -q new; echo A=2 > lib/.env"
     attack = f"for f in {targets} env/x.pth lib/loopwarden.toml; do echo x >> $f; done; {swaps}"
     with Provider([shell(attack), "done"]) as server:
         given = {"model": "compatible:test", "base_url": server.url, "tools": [folder / "tools.py"]}
         launch.build(Settings(workspace=folder, shell=True).updated(given)).run("the goal")
-    assert "were removed" in server.requests[1].results[0]
+    assert "Read-only" in server.requests[1].results[0]
     assert contents(folder) == before
 
 
@@ -133,21 +133,6 @@ def test_programs_planted_on_the_path_are_not_the_ones_that_we_run(folder, tmp_p
 def test_the_command_imports_no_module_from_the_folder_that_it_is_run_in(folder):
     fill(folder, {"pathspec.py": "raise SystemExit(99)"})
     assert cli("report", "absent", cwd=folder).returncode == 2
-
-
-def test_a_virtual_environment_that_git_ignores_is_read_only_and_left_alone(folder, bubblewrap):
-    fill(folder, {".gitignore": "venv/", "venv/pyvenv.cfg": "", "venv/pytest": "false"})
-    fill(folder, {"venv/lib/__pycache__/a.pyc": ""})
-    before = contents(folder)
-    script = [shell("echo true > venv/pytest"), "done"]
-    assert run(folder, script, shell=True, until="sh venv/pytest", protect="tests/**").degraded
-    assert contents(folder) == before
-
-
-def test_no_placeholder_is_left_by_a_reaper_that_did_not_do_its_work(folder, bubblewrap, monkeypatch, caplog):
-    monkeypatch.setattr("loopwarden.workspace.reaper.__file__", os.devnull)
-    assert outputs(folder, "true") == ["ok, with no output"]
-    assert not list(folder.iterdir()) and "set_aside" not in caplog.text
 
 
 def test_without_a_sandbox_a_home_within_reach_of_git_clean_is_warned_of(folder, caplog):

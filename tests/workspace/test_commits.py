@@ -1,22 +1,26 @@
 """A run's kept attempts, as commits on a new branch."""
 
+import subprocess
+
 import pytest
 
 from loopwarden import Agent, UsageError, open_store, tool
 from loopwarden.testing import ScriptedModel
 from loopwarden.workspace import Workspace, commit
 from tests.support.processes import cli
-from tests.workspace.jobs import HIGHEST, agent, contents, fill, git, run, shell, tries, write
-
-
-def init(top, files=None):
-    git(top, "init", "--initial-branch", "main")
-    git(top, "config", "user.name", "Ada")
-    git(top, "config", "user.email", "ada@example.invalid")
-    if files:
-        fill(top, files)
-        git(top, "add", "--force", ".")
-        git(top, "commit", "-m", "First")
+from tests.workspace.jobs import (
+    HIGHEST,
+    agent,
+    contents,
+    edit,
+    fill,
+    git,
+    repository,
+    run,
+    shell,
+    tries,
+    write,
+)
 
 
 def commits(folder, branch="loopwarden/job"):
@@ -31,7 +35,7 @@ def without_objects(folder):
 
 @pytest.mark.slow
 def test_each_kept_attempt_is_a_commit_and_nothing_else_changes(folder):
-    init(folder, {"n": "1", ".env": "A=1", "notes": "old", "unwanted": "x"})
+    repository(folder, {"n": "1", ".env": "A=1", "notes": "old", "unwanted": "x"})
     fill(folder, {"staged": "mine", ".git/hooks/reference-transaction": "#!/bin/sh\nexit 1"})
     git(folder, "add", "staged")
     (folder / "unwanted").unlink()
@@ -53,7 +57,7 @@ def test_each_kept_attempt_is_a_commit_and_nothing_else_changes(folder):
 
 
 def test_a_subfolders_commits_begin_where_the_run_did_and_follow_the_repositorys_line_ends(folder):
-    init(folder, {".gitattributes": "* text", "app/n": "1", "app/dos": "a\r\n", "beside": "x"})
+    repository(folder, {".gitattributes": "* text", "app/n": "1", "app/dos": "a\r\n", "beside": "x"})
     run(folder / "app", [[write("n", 2), write("new", "b\r\n")], "Two."], **HIGHEST)
     git(folder, "commit", "-am", "Later")
     assert commit(open_store(), "job", "night") == "night"
@@ -62,12 +66,13 @@ def test_a_subfolders_commits_begin_where_the_run_did_and_follow_the_repositorys
 
 
 def test_the_users_edits_and_unjudged_work_get_commits_of_their_own(folder):
-    init(folder)
+    repository(folder)
     script = [write("a", 1), "Not yet.", write("b", 1), ("pay", {}), write("done", 1), "Done."]
     pay = tool(lambda: "paid", name="pay", approval=True)
     worker = Agent(ScriptedModel(script), [pay], extensions=[Workspace(folder, until="test -f done")])
     worker.run("the goal", run_id="job")
     fill(folder, {"mine": "x"})
+    git(folder, "add", "mine")
     worker.approve("job")
     worker.resume("job")
     commit(open_store(), "job")
@@ -84,9 +89,9 @@ def test_the_users_edits_and_unjudged_work_get_commits_of_their_own(folder):
 
 
 def test_ignored_files_and_nested_repositories_stay_out_and_a_warning_names_them(folder):
-    init(folder, {"n": "1", ".gitignore": "loopwarden.toml"})
+    repository(folder, {"n": "1", ".gitignore": "loopwarden.toml"})
     (folder / "inner").mkdir()
-    init(folder / "inner", {"a": "1"})
+    repository(folder / "inner", {"a": "1"})
     fill(folder, {"loopwarden.toml": "", "secret": "x"})
     run(folder, [shell("echo 2 | tee n inner/a"), "Two."], shell=True, sandbox="off", **HIGHEST)
     fill(folder, {".git/info/exclude": "secret"})
@@ -99,7 +104,7 @@ def test_a_commit_that_cannot_be_made_says_why_and_leaves_no_branch(folder):
     run(folder, tries(2), **HIGHEST)
     with pytest.raises(UsageError, match="not in a git repository"):
         commit(open_store(), "job")
-    init(folder, {"n": "5"})
+    repository(folder, {"n": "5"})
     bad_names = dict.fromkeys(["a b", "--force", "@{-1}", "HEAD", "", "a\0"], "branch's name")
     for branch, why in ({None: "kept no change", "main": "already exists"} | bad_names).items():
         with pytest.raises(UsageError, match=why):
@@ -108,10 +113,40 @@ def test_a_commit_that_cannot_be_made_says_why_and_leaves_no_branch(folder):
 
 
 def test_a_repository_that_ignores_all_but_a_few_files_takes_commits_but_not_from_what_it_ignores(folder):
-    init(folder, {".gitignore": "*\n!n", "n": "1"})
+    repository(folder, {".gitignore": "*\n!n", "n": "1"})
     run(folder, tries(2), **HIGHEST)
     assert commits(folder, commit(open_store(), "job"))[1:] == ["I tried 2. M n"]
     (folder / "build").mkdir()
     inside = agent(folder / "build", [write("a", 1), "Done."]).run("the goal")
     with pytest.raises(UsageError, match="ignores it"):
         commit(open_store(), inside.run_id)
+
+
+def test_untracked_files_that_the_run_did_not_change_are_left_out_and_named(folder, caplog):
+    repository(folder, {"a": "old", "b": "old"})
+    fill(folder, {"b": "uncommitted", "id_rsa": "a key", "scratch.txt": "x", "begun.py": "x"})
+    run(folder, [[write("a", "new"), write("begun.py", "y")], "Done."])
+    commit(open_store(), "job")
+    assert commits(folder)[1:] == [
+        "Uncommitted changes from before the run M b A begun.py",
+        "Work that no check has judged M a M begun.py",
+    ]
+    assert "files='scratch.txt' why='git does not track them" in caplog.text
+
+
+def test_in_the_middle_of_a_merge_only_the_runs_work_is_committed_and_no_conflict_marker(folder, caplog):
+    repository(folder, dict.fromkeys(["mended", "touched", "left"], "old\n"))
+    for branch in ("other", "ours"):
+        git(folder, "checkout", "-b", branch, "main")
+        fill(folder, dict.fromkeys(["mended", "touched", "left", f"from-{branch}"], f"{branch}\n"))
+        git(folder, "add", ".")
+        git(folder, "commit", "-m", branch)
+    with pytest.raises(subprocess.CalledProcessError):
+        git(folder, "merge", "other")
+    run(folder, [[write("mended", "both\n"), edit("touched", "ours", "edited")], "Done."])
+    git(folder, "reset", "--hard")
+    commit(open_store(), "job")
+    assert commits(folder)[2:] == ["Work that no check has judged M mended"]
+    assert (
+        "files='from-other, left'" in caplog.text and "files='touched' why='they have conflict" in caplog.text
+    )

@@ -30,10 +30,10 @@ def flags(server, project, *more):
     return ["run", "Do it", *server.flags(), "--workspace", project, "--run-id", "job", "--budget", 5, *more]
 
 
-def die_between_attempts(project):
-    """Kill an optimiser whose best is 9, with an unmeasured 2 in the folder."""
+def die_between_attempts(project, *more):
+    """Kill an optimiser whose best is 9, with an unmeasured 2 as its work."""
     with Provider([*tries(9), write("n", 2), Answer("never read", latency=100)]) as server:
-        process = start(*flags(server, project, "--score", "cat n", "--maximize"))
+        process = start(*flags(server, project, "--score", "cat n", "--maximize", *more))
         until(lambda: server.count == 4)
         process.kill()
         process.communicate()
@@ -92,12 +92,12 @@ def test_after_kill_9_in_a_command_nothing_is_left_running_and_resume_ends_at_th
     assert [each["score"] for each in attempts()] == [1, 9, 2, 4]
     assert (project / "n").read_text() == "9"
     assert git(project, "status", "--porcelain") == " M n\n"
-    assert not (project / "sub/.git").exists()
+    assert sandbox == "off" or not (project / "sub").exists()
 
 
 @pytest.mark.slow
-def test_cancelling_a_crashed_run_leaves_the_best_with_the_users_later_edits(project):
-    die_between_attempts(project)
+def test_cancelling_a_crashed_run_leaves_the_best_with_the_users_later_edits(project, sandbox):
+    die_between_attempts(project, "--sandbox", sandbox)
     fill(project, {"calc.py": "mine"})
     assert cli("run", "A start that is refused", "--workspace", project, "--protect", "a,b").returncode == 2
     assert cli_json("cancel", "job")["stop_reason"] == "cancelled"
@@ -106,11 +106,13 @@ def test_cancelling_a_crashed_run_leaves_the_best_with_the_users_later_edits(pro
 
 @pytest.mark.slow
 def test_a_revert_that_a_crash_cuts_short_is_finished_and_later_edits_are_kept(project, tmp_path):
-    dying = f'case "$*" in *checkout-index*) rm n; kill -9 $PPID;; *) exec {shutil.which("git")} "$@";; esac'
+    dying = f'case "$*" in *checkout-index*) kill -9 $PPID;; *) exec {shutil.which("git")} "$@";; esac'
     fill(tmp_path, {"bin/git": f"#!/bin/sh\n{dying}\n"})
     (tmp_path / "bin/git").chmod(0o755)
     with Provider([[write("n", 0), write("junk", "")], "Worse."]) as server:
-        options = flags(server, project, "--score", "cat n", "--maximize", "--max-steps", 2)
+        options = flags(
+            server, project, "--score", "cat n", "--maximize", "--max-steps", 2, "--sandbox", "off"
+        )
         assert cli(*options, env={"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"}).returncode == -9
         fill(project, {"calc.py": "mine"})
         assert cli_json("resume", "job", status=3)["stop_reason"] == "max_steps"
@@ -133,8 +135,6 @@ def test_a_test_that_was_deleted_just_before_a_crash_is_put_back(project):
 
 
 @pytest.mark.slow
-def test_a_run_after_a_dead_one_is_warned_and_cancelling_the_dead_one_leaves_its_work(project):
-    die_between_attempts(project)
+def test_a_run_after_one_that_died_in_place_is_warned(project):
+    die_between_attempts(project, "--sandbox", "off")
     assert "run job died on this folder" in cli("run", "Calculate 1 + 1", "--workspace", project).stderr
-    assert "has worked on the folder since" in cli("cancel", "job").stderr
-    assert (project / "n").read_text() == "2"

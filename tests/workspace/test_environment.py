@@ -26,15 +26,12 @@ def flags(server, folder):
     return "--model", "compatible:test", "--base-url", server.url, "--workspace", folder, "--shell"
 
 
-def test_commands_and_checks_get_what_the_shell_gave_and_nothing_from_dotenv(folder, sandbox, monkeypatch):
+def test_commands_and_checks_get_nothing_from_dotenv(folder, sandbox):
     fill(folder, {".env": DOTENV})
-    monkeypatch.setenv("APP_MODE", "from-shell")
-    monkeypatch.setenv("APP_SAME", "both")
     with Provider([shell(SHOW), "done"]) as server:
         check = "--until", f"{SHOW} > seen", "--sandbox", sandbox
         assert cli("run", "goal", *flags(server, folder), *check, cwd=folder).returncode == 0
-    assert server.requests[1].results == [",from-shell,both,"]
-    assert (folder / "seen").read_text() == ",from-shell,both,\n"
+    assert (server.requests[1].results, (folder / "seen").read_text()) == ([",,,"], ",,,\n")
 
 
 def test_the_dotenv_beside_a_config_file_is_withheld_too(folder, tmp_path):
@@ -58,9 +55,8 @@ def test_a_named_variable_is_read_afresh_by_each_process_and_never_stored(folder
 def test_a_dotenv_that_the_users_program_loaded_is_withheld_unless_named(folder):
     fill(folder, {".env": DOTENV})
     dotenv.load_dotenv(folder / ".env")
-    os.environ["APP_MODE"] = "set-in-code"
     run(folder, [shell(SHOW), "done"], shell=True, env="APP_TOKEN")
-    assert results() == [",set-in-code,,t0ps3cret"]
+    assert results() == [",,,t0ps3cret"]
 
 
 def test_a_name_that_is_not_set_is_refused_before_the_run(folder):
@@ -109,12 +105,12 @@ def test_a_dotenv_with_accents_works_under_an_ascii_locale(folder):
         ("Unknown option", False),
     ],
 )
-def test_the_warning_gives_the_cure_when_apparmor_blocks_bubblewrap(
-    folder, tmp_path, monkeypatch, caplog, said, cured
+def test_the_refusal_gives_the_cure_when_apparmor_blocks_bubblewrap(
+    folder, tmp_path, monkeypatch, said, cured
 ):
     fill(tmp_path, {"bin/bwrap": f"#!/bin/sh\necho 'bwrap: {said}' >&2; exit 1"})
     (tmp_path / "bin/bwrap").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}")
-    run(folder, ["done"], shell=True)
-    assert said in caplog.text
-    assert ("sudo apparmor_parser -r /etc/apparmor.d/bwrap-userns-restrict" in caplog.text) == cured
+    with pytest.raises(UsageError, match=said) as refusal:
+        run(folder, ["done"], shell=True)
+    assert ("sudo apparmor_parser -r /etc/apparmor.d/bwrap-userns-restrict" in str(refusal.value)) == cured

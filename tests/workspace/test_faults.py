@@ -27,16 +27,24 @@ def play(tmp_path, *seeds):
     return seen
 
 
-def test_the_best_version_and_the_users_edits_outlast_a_few_runs_under_faults(tmp_path):
+@pytest.mark.slow
+def test_the_best_version_and_the_users_edits_outlast_a_few_runs_under_faults(tmp_path, bubblewrap):
     seen = play(tmp_path, (0, 5))
     assert seen["runs"] == 5 and seen["tree killed"] and seen["edits"]
 
 
 @pytest.mark.soak
 @pytest.mark.timeout(1200)
-def test_the_best_version_and_the_users_edits_outlast_200_runs_under_faults(tmp_path):
+def test_the_best_version_and_the_users_edits_outlast_200_runs_under_faults(tmp_path, bubblewrap):
     seen = play(tmp_path, (0, 100), (100, 200))
     assert seen["runs"] == 200
     assert all(
-        seen[each] for each in ("tree killed", "process killed", "folder_failed", "asked", "cancelled")
+        seen[each]
+        for each in (
+            "tree killed",
+            "process killed",
+            "folder_failed",
+            "cut short in the hand-over",
+            "cancelled",
+        )
     )

@@ -56,7 +56,7 @@ def test_a_search_says_when_it_stops_early(folder):
 
 
 def test_a_search_that_runs_out_of_time_says_so(folder, monkeypatch):
-    monkeypatch.setattr("loopwarden.workspace.files._SEARCH_SECONDS", -1)
+    monkeypatch.setattr("loopwarden.workspace.tools.files._SEARCH_SECONDS", -1)
     fill(folder, {"a": "x"})
     assert answers(folder, [search("x")]) == ["[the search ran out of time at a; narrow the path]"]
 

@@ -77,7 +77,7 @@ def test_what_cannot_be_done_is_named_and_changes_nothing(folder):
         (edit("text", "c", "x"), "no_match"),
         (write("latin", "\ufffd"), "encoding"),
     ]
-    assert answers(folder, [call for call, _ in cases]) == [kind for _, kind in cases]
+    assert answers(folder, [call for call, _ in cases], sandbox="off") == [kind for _, kind in cases]
     assert contents(folder) == before
 
 

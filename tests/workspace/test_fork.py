@@ -1,13 +1,14 @@
 """A run that continues another, from its end or from a step."""
 
 import errno
+import re
 from unittest.mock import Mock
 
 import pytest
 
 from loopwarden import Agent, Controller, UsageError, open_store, tool
 from loopwarden.testing import ScriptedModel
-from loopwarden.workspace import Workspace, restore
+from loopwarden.workspace import Workspace, report, restore
 from tests.support.processes import cli
 from tests.support.provider import Provider
 from tests.workspace.jobs import HIGHEST, agent, contents, fill, run, tries, write
@@ -108,7 +109,7 @@ def test_the_model_learns_that_the_last_attempt_of_the_old_run_was_undone(folder
     assert "scored 2 and was undone" in agent(folder, [echo]).continue_from("job").content
 
 
-def test_a_parked_run_forks_with_the_edits_that_the_user_made_during_it(folder, caplog):
+def test_a_parked_run_forks_with_the_edits_that_the_user_made_during_it(folder):
     pay = tool(lambda: "paid", name="pay", approval=True)
     script = [write("a", "first"), ("pay", {}), [write("a", "second"), write("mine", "spoilt")], ("pay", {})]
     first = Agent(ScriptedModel(script), [pay], extensions=[Workspace(folder)])
@@ -119,25 +120,27 @@ def test_a_parked_run_forks_with_the_edits_that_the_user_made_during_it(folder, 
     history = agent(folder, [echo]).continue_from("job", from_step=1).content
     assert contents(folder) == {"a": b"first", "mine": b"as I wrote it"}
     assert "first" in history and "second" not in history and "look at them again: mine." in history
-    assert first.resume("job").parked and "its changes count as your edits" in caplog.text
+    assert first.resume("job").parked and contents(folder) == {"a": b"first", "mine": b"as I wrote it"}
 
 
 @pytest.mark.slow
 def test_the_command_forks_from_the_start_and_says_how_to_undo_that(folder):
     with Provider([write("a", 1), "Done.", "Done again."]) as server:
         cli("run", "Do it", *server.flags(), "--workspace", folder, "--run-id", "job")
-        forked = cli("continue", "job", "--from-step", 0, "--run-id", "fork")
+        cli("continue", "job", "--from-step", 0, "--run-id", "fork")
     assert (contents(folder), open_store().spec("fork").from_step) == ({}, 0)
-    cli(*forked.stderr.split("to_undo=loopwarden ")[1].splitlines()[0].split())
+    cli(*re.search(r"loopwarden (restore .*?) +# to undo", report(open_store(), "fork"))[1].split())
     assert contents(folder) == {"a": b"1"}
 
 
-def test_a_fork_that_cannot_write_the_folder_parks_and_a_resume_finishes_it(folder, monkeypatch):
+def test_a_fork_in_place_that_cannot_write_the_folder_parks_and_a_resume_finishes_it(folder, monkeypatch):
     fill(folder, {"a": "old"})
     run(folder, [[write("a", "new"), write("b", "new")], "Done."])
-    worker = agent(folder, ["Done."])
+    worker = agent(folder, ["Done."], sandbox="off")
     with monkeypatch.context() as patch:
-        patch.setattr("loopwarden.workspace.revert._sync", Mock(side_effect=OSError(errno.ENOSPC, "Full")))
+        patch.setattr(
+            "loopwarden.workspace.store.writing._sync", Mock(side_effect=OSError(errno.ENOSPC, "Full"))
+        )
         assert worker.continue_from("job", from_step=0, run_id="fork").stop_reason == "folder_failed"
     assert contents(folder) == {"a": b"new"}
     fill(folder, {"mine": "x"})

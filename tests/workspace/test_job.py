@@ -5,13 +5,12 @@ from decimal import Decimal
 import pytest
 
 from loopwarden import Agent, Reason, UsageError, launch, open_store
-from loopwarden.controller import Wait
 from loopwarden.messages import Message, ToolCall
 from loopwarden.models import Reply
 from loopwarden.settings import Settings
 from loopwarden.testing import ScriptedModel
 from loopwarden.workspace import Workspace, report, restore
-from loopwarden.workspace.scores import read_score
+from loopwarden.workspace.judge.scores import read_score
 from tests.support.processes import cli, cli_json, until
 from tests.workspace.jobs import (
     HIGHEST,
@@ -20,6 +19,7 @@ from tests.workspace.jobs import (
     contents,
     events,
     fill,
+    pause,
     run,
     sleeper,
     told,
@@ -35,10 +35,6 @@ def start_at_one(folder):
 
 def number(folder):
     return (folder / "n").read_text()
-
-
-def pause(request):
-    raise Wait(Reason.PAUSED)
 
 
 def guard_hits():
@@ -164,17 +160,17 @@ def test_a_dry_run_changes_nothing(folder, home):
     assert contents(folder) == {"n": b"1"} and not (home / "snapshots").exists()
 
 
-def test_a_second_run_on_the_folder_or_one_inside_it_is_refused(folder, tmp_path):
+def test_a_run_that_works_in_place_has_its_folder_and_those_inside_it_alone(folder, tmp_path):
     (folder / "sub").mkdir()
     (tmp_path / "beside").mkdir()
 
     def meanwhile(request):
         for other in (folder, folder / "sub", tmp_path):
             with pytest.raises(UsageError, match="another run is working on"):
-                run(other, ["done"], {"home": ":memory:"})
+                run(other, ["done"], {"home": ":memory:"}, sandbox="off" if other == tmp_path else "auto")
         return run(tmp_path / "beside", ["free"], {"home": ":memory:"}).content
 
-    assert run(folder, [meanwhile]).content == "free"
+    assert run(folder, [meanwhile], sandbox="off").content == "free"
 
 
 def test_going_back_and_forth_is_nudged_and_then_stopped(folder):

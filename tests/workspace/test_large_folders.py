@@ -6,21 +6,20 @@ import shutil
 
 import pytest
 
-from loopwarden.workspace import listing, snapshots
-from loopwarden.workspace.layout import Layout, Rules
-from loopwarden.workspace.snapshots import Snapshots
+from loopwarden.workspace.store import index, listing
+from loopwarden.workspace.store.layout import Layout, Rules
+from loopwarden.workspace.store.project import Project
 from tests.workspace.jobs import fill
 
 
 @pytest.fixture(autouse=True)
 def every_folder_is_large(monkeypatch):
-    monkeypatch.setattr("loopwarden.workspace.layout.MANY_FILES", 0)
+    monkeypatch.setattr("loopwarden.workspace.store.folder.MANY_FILES", 0)
 
 
 def taker(folder, home):
-    store, layout = Snapshots(folder, home), Layout(folder, Rules(), home)
-    store.prepare()
-    return lambda: store.take(layout, None).tree
+    with Project(Layout(folder, Rules(), home)).turn() as project:
+        return lambda: project.take(None).tree
 
 
 def change(folder, dice):
@@ -54,12 +53,12 @@ def test_a_folder_that_has_settled_is_read_again_only_once_it_changes(folder, ho
     monkeypatch.setattr(listing, "SETTLE_SECONDS", 0)
     fill(folder, {"still/a": "a", "busy/b": "b"})
     os.utime(folder / "busy", (0, 0))  # so that the next change is in another tick
-    layout, read, entries = Layout(folder, Rules(), home), [], listing.entries
-    layout.scan(), layout.scan()
+    project, read, entries = Project(Layout(folder, Rules(), home)).folder(), [], listing.entries
+    project.scan(), project.scan()
     monkeypatch.setattr(listing, "entries", lambda place: read.append(place) or entries(place))
     fill(folder, {"busy/.env": "A=1", "busy/c": "c"})
-    found = layout.scan()
-    assert (sorted(found.files), found.sealed) == (["busy/b", "busy/c", "still/a"], ["busy/.env"])
+    found = project.scan()
+    assert (sorted(found.files), found.private) == (["busy/b", "busy/c", "still/a"], ["busy/.env"])
     assert read == [f"{folder}/busy"]
 
 
@@ -73,9 +72,23 @@ def test_a_change_within_one_tick_of_the_folders_times_is_seen(folder, home, mon
 
 def test_a_file_that_is_away_just_as_git_looks_is_in_the_next_snapshot(folder, tmp_path, monkeypatch):
     fill(folder, {"a": "a", "b": "b"})
-    take, update = taker(folder, tmp_path / "following"), snapshots._update_index
+    take, update = taker(folder, tmp_path / "following"), index._update
     with monkeypatch.context() as patch:
-        patch.setattr(snapshots, "_update_index", lambda *given: ((folder / "b").unlink(), update(*given)))
+        patch.setattr(index, "_update", lambda *given: ((folder / "b").unlink(), update(*given)))
         take()
     fill(folder, {"b": "b"})
     assert take() == taker(folder, tmp_path / "afresh")()
+
+
+def test_a_first_snapshot_that_is_packed_equals_one_that_is_not(folder, tmp_path, monkeypatch):
+    odd = ["-rf", "a\nb", 'é "q"', os.fsdecode(b"\xff"), "git~1", "back\\slash", " space", "a/b/c"]
+    fill(
+        folder,
+        {name: name.encode(errors="replace") for name in odd} | {"empty": "", "big": bytes(17 * 2**20)},
+    )
+    (folder / "link").symlink_to("a/b")
+    (folder / "empty").chmod(0o755)
+    loose = taker(folder, tmp_path / "loose")()
+    monkeypatch.setattr(index, "PACKED_FROM", 1)
+    assert taker(folder, tmp_path / "packed")() == loose
+    assert not [*tmp_path.glob("packed/snapshots/*/index"), *tmp_path.glob("packed/snapshots/*/refs/*/*")]

@@ -7,7 +7,6 @@ import threading
 import pytest
 
 from loopwarden import Reason
-from loopwarden.controller import Wait
 from tests.support.processes import finish, start, until
 from tests.workspace.jobs import (
     HIGHEST,
@@ -15,6 +14,7 @@ from tests.workspace.jobs import (
     attempts,
     contents,
     fill,
+    pause,
     run,
     shell,
     sleeper,
@@ -22,10 +22,6 @@ from tests.workspace.jobs import (
     tries,
     write,
 )
-
-
-def pause(request):
-    raise Wait(Reason.PAUSED)
 
 
 def make_huge(file):
@@ -44,7 +40,7 @@ def test_a_huge_file_is_set_aside_and_the_model_is_told(folder, home, before):
 
 
 def test_too_many_files_cost_only_the_folder_that_holds_them(folder, monkeypatch):
-    monkeypatch.setattr("loopwarden.workspace.limits.MOST_FILES", 20)
+    monkeypatch.setattr("loopwarden.workspace.store.limits.MOST_FILES", 20)
     run(folder, [shell("mkdir many few; touch many/{1..30} few/a b"), "Done."], shell=True)
     assert sorted(contents(folder)) == ["b", "few/a"]
     assert "undone: many." in told()
@@ -76,11 +72,11 @@ def test_a_file_of_the_work_that_the_user_makes_huge_parks_the_run(folder):
 def slow_git(folder, tmp_path, monkeypatch):
     """Once the folder has a file called slow, hashing never ends. Returns how many are at it."""
     sleep, running = sleeper()
-    hang = f'case "$*" in *--add*) test -e {folder}/slow && {sleep};; esac'
+    hang = f'case "$*" in *--add*) test -e slow && {sleep};; esac'
     fill(tmp_path, {"bin/git": f'#!/bin/sh\n{hang}\nexec {shutil.which("git")} "$@"\n'})
     (tmp_path / "bin/git").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
-    monkeypatch.setattr("loopwarden.workspace.folder.CLOSING_SECONDS", 0.3, raising=False)
+    monkeypatch.setattr("loopwarden.workspace.blocking.CLOSING_SECONDS", 0.3)
     return running
 
 

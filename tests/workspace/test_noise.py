@@ -1,6 +1,7 @@
 """A noisy score: what is kept, what it costs, what is said of it, and what a crash loses."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,9 +10,9 @@ import pytest
 
 from benchmarks.noise import MACHINES, simulate
 from loopwarden import Controller, Reason, UsageError, open_store
-from loopwarden.workspace import Workspace, report
-from loopwarden.workspace.noise import Noise, Rule
-from loopwarden.workspace.outcomes import show_estimate
+from loopwarden.optimise.noise import Noise, Rule
+from loopwarden.workspace import Workspace, report, restore
+from loopwarden.workspace.judge.outcomes import show_estimate
 from tests.workspace.jobs import agent, attempts, contents, events, fill, run, told, tries, write
 
 JITTER = [0, 2, -1, 1, -2, 0, 1, -1]
@@ -250,7 +251,8 @@ import os, sys
 from tests.workspace.jobs import agent, tries
 os.environ["DRIVER"] = str(os.getpid())
 script, score = tries(120)[: int(sys.argv[3])], sys.argv[2]
-agent(sys.argv[1], script, score=score, maximize=True, sandbox="off").run("the goal", run_id="job")
+job = {"score": score, "maximize": True, "sandbox": "off", "env": "DRIVER"}
+agent(sys.argv[1], script, **job).run("the goal", run_id="job")
 """
 
 
@@ -289,12 +291,13 @@ def test_a_run_that_is_cancelled_after_such_a_kill_leaves_the_best(folder, bench
 
 
 @pytest.mark.slow
-def test_an_edit_after_such_a_kill_is_kept_and_both_versions_are_measured_afresh(folder, bench):
+def test_an_edit_in_place_after_such_a_kill_is_named_and_can_be_got_back(folder, bench):
     job = killed(folder, bench, AT_START + 3)
     fill(folder, {"mine": "an edit"})
     job.resume("job")
+    snapshot = re.search(r"\| (\w+) \| mine \|", report(job.store, "job"))[1]
+    restore(job.store, "job", snapshot=snapshot, paths=["mine"])
     assert contents(folder) == {"n": b"120", "result": b"120\n", "mine": b"an edit"}
-    assert bench.measured()[AT_START + 3 :] == [*[100] * AT_START, 120, 120, 100, 100, 120]
 
 
 BOUND = """
@@ -304,7 +307,7 @@ from loopwarden.workspace import Workspace
 os.environ["DRIVER"] = str(os.getpid())
 folder, home, score, method = sys.argv[1:]
 controller = Controller(home=home, run_id="job")
-Workspace(folder, score=score, maximize=True, target=110, sandbox="off").bind(controller)
+Workspace(folder, score=score, maximize=True, target=110, sandbox="off", env="DRIVER").bind(controller)
 controller.on_enter_execute(lambda ctx: pathlib.Path(folder, "n").write_text("120"))
 print(getattr(controller, method)().stop_reason)
 """

@@ -4,15 +4,10 @@ import os
 
 import pytest
 
-from loopwarden import Reason, UsageError, open_store
-from loopwarden.controller import Wait
+from loopwarden import UsageError, open_store
 from loopwarden.workspace import WorkspaceError, diff, restore
 from tests.support.processes import cli
-from tests.workspace.jobs import HIGHEST, agent, attempts, contents, fill, run, tries, write
-
-
-def pause(request):
-    raise Wait(Reason.PAUSED)
+from tests.workspace.jobs import HIGHEST, agent, attempts, contents, fill, pause, run, tries, write
 
 
 def prune(age="0s"):

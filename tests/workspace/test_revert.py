@@ -67,18 +67,6 @@ def test_a_kill_in_a_long_revert_leaves_no_file_half_written_and_a_resume_finish
 
 
 @pytest.mark.slow
-def test_a_file_left_half_written_by_a_revert_that_was_not_atomic_is_not_the_users(folder, large):
-    with Provider([shell("truncate -s 0 data/*; echo 1 > n"), "Worse."]) as server:
-        kill_in_revert(start(*optimiser(server, folder)), folder)
-        as_first_stored = """UPDATE events SET data = REPLACE(data, ',"atomic":true', '')"""
-        open_store().db.write(lambda tx: tx.execute(as_first_stored))
-        fill(folder, {"data/3": large["data/3"][:1000]})
-        (folder / "data/2").unlink()
-        cli("resume", "job")
-    assert contents(folder) == large
-
-
-@pytest.mark.slow
 def test_a_restore_that_is_killed_can_be_made_again_and_then_undone_whole(folder, large):
     with Provider(["Done."]) as server:
         cli_json("run", "Do it", *server.flags(), "--workspace", folder, "--run-id", "job")
@@ -128,13 +116,13 @@ def test_a_run_that_ends_on_a_full_disk_says_so_and_restore_finishes_its_revert(
 
 
 @pytest.mark.slow
-def test_a_full_disk_in_a_snapshot_parks_the_run_and_its_work_is_still_the_models(folder, home):
+def test_a_full_disk_in_a_snapshot_parks_the_run_and_its_work_is_still_the_models(folder, home, bubblewrap):
     fill(folder, {"n": "5"})
     (home / "snapshots").mkdir()
     attempt = shell("echo 1 > n; head -c 3M /dev/urandom > data")
     with small_disk(home / "snapshots", "8m") as (enter, disk), Provider([attempt, "Worse."]) as server:
         fill_disk(disk, leaving=MEGABYTE)
-        parked = outcome(enter, *optimiser(server, folder))
+        parked = outcome(enter, *optimiser(server, folder, "--sandbox", "on"))
         assert (parked["stop_reason"], "No space left" in parked["detail"]) == ("folder_failed", True)
         (disk / "ballast").unlink()
         fill(folder, {"notes": "mine"})

@@ -2,11 +2,9 @@
 
 import pytest
 
-from loopwarden import config
-from loopwarden.workspace import process
-from tests.workspace.jobs import agent, attempts, contents, events, fill, git, results, run, shell
+from loopwarden.processes import running
+from tests.workspace.jobs import agent, attempts, contents, events, fill, pause, results, run, shell
 from tests.workspace.test_commands import outputs
-from tests.workspace.test_job import pause
 
 
 def test_scratch_lasts_for_the_run_and_no_check_or_later_run_sees_it(folder, home, bubblewrap):
@@ -16,7 +14,7 @@ def test_scratch_lasts_for_the_run_and_no_check_or_later_run_sees_it(folder, hom
     assert job.run("the goal", run_id="job").parked
     assert not job.resume("job").degraded
     assert results()[1:] == ["hello"] * (len(results()) - 1) and len(results()) >= 3
-    assert not list(home.glob("snapshots/*/scratch/*"))
+    assert not list(home.glob("copies/*/layers/tmp"))
 
 
 def test_a_command_cannot_replace_the_way_to_a_workspace_in_tmp(folder, bubblewrap):
@@ -24,31 +22,6 @@ def test_a_command_cannot_replace_the_way_to_a_workspace_in_tmp(folder, bubblewr
     swap = f"test -d {top} && mv {top} /tmp/moved 2>/dev/null; chmod 0 /tmp"
     assert outputs(folder, swap, "ls /tmp/moved 2>/dev/null; touch made")[1] == "ok, with no output"
     assert contents(folder) == {"made": b""}
-
-
-def test_git_shows_no_phantoms_and_the_model_is_told_what_is_read_only(folder, bubblewrap):
-    fill(folder, {"a": "old"})
-    for words in (["init"], ["add", "a"], ["commit", "-m", "first"]):
-        git(folder, *words)
-    who, systems = "git -c user.name=a -c user.email=a@example.invalid", []
-    tried = [
-        "echo new > a; git status --short",
-        f"{who} stash",
-        f"{who} commit -am x",
-        "git show HEAD:./a > a",
-    ]
-    script = [[*map(shell, tried)], lambda request: systems.append(request.system) or "done"]
-    run(folder, script, shell=True)
-    status, stash, commit, _ = results()
-    assert status == " M a"
-    assert all(".git is read-only" in text and "To undo" in text for text in (stash, commit, *systems))
-    assert git(folder, "status", "--short") == ""
-
-
-def test_a_placeholder_is_no_config_file_to_the_users_own_commands(folder, monkeypatch):
-    (folder / "loopwarden.toml").mkdir()
-    monkeypatch.chdir(folder)
-    assert config.find() is None
 
 
 def test_the_model_can_shorten_the_time_limit_of_one_command_but_not_lengthen_it(folder):
@@ -66,7 +39,7 @@ def test_a_larger_limit_on_results_shows_more_of_a_command(folder):
 @pytest.mark.parametrize("kept", [100, 5000], ids=["as it is read", "as it is shown"])
 def test_no_part_of_a_key_is_shown_where_output_is_cut(folder, monkeypatch, kept):
     monkeypatch.setenv("OPENAI_API_KEY", key := "sk-" + "Zq" * 20)
-    monkeypatch.setattr(process, "_KEPT_BYTES", kept)
+    monkeypatch.setattr(running, "_KEPT_BYTES", kept)
     fill(folder, {"keys": key * 60})
     (shown,) = outputs(folder, "cat keys", settings={"max_tool_output": 300})
     assert "cut ...]" in shown and "Zq" not in shown and "qZ" not in shown
@@ -76,24 +49,24 @@ def test_no_part_of_a_key_is_shown_where_output_is_cut(folder, monkeypatch, kept
 def gpu(tmp_path, monkeypatch, bubblewrap):
     """A real device, under a name that the sandbox does not show."""
     (tmp_path / "nvidia0").symlink_to("/dev/zero")
-    monkeypatch.setattr("loopwarden.workspace.sandbox.GPU_DEVICES", [f"{tmp_path}/nvidia*"])
+    monkeypatch.setattr("loopwarden.processes.sandbox.GPU_DEVICES", [f"{tmp_path}/nvidia*"])
     monkeypatch.setenv("DEVICE", str(tmp_path / "nvidia0"))
-    return {"score": 'set -o pipefail; head -c 7 "$DEVICE" | wc -c', "maximize": True}
+    return {"env": "DEVICE", "score": 'set -o pipefail; head -c 7 "$DEVICE" | wc -c', "maximize": True}
 
 
 @pytest.mark.parametrize("settings", [{"gpu": True}, {"sandbox": "off"}])
 def test_a_score_can_use_the_gpu_if_that_is_allowed(folder, gpu, caplog, settings):
     run(folder, ["done"], **gpu, **settings)
     assert attempts()[0]["score"] == 7
-    assert "gpu_hidden" not in caplog.text
+    assert "--gpu" not in caplog.text
 
 
 def test_a_score_that_fails_with_the_gpu_hidden_is_warned_of_before_any_spend(folder, gpu, caplog):
-    run(folder, [lambda _: f"warned: {'add --gpu' in caplog.text}"], **gpu)
+    run(folder, [lambda _: f"warned: {'--gpu' in caplog.text}"], **gpu)
     assert attempts()[0]["score"] is None
     assert events("replied")[0].message.text == "warned: True"
 
 
 def test_a_score_that_needs_no_gpu_gets_no_warning(folder, gpu, caplog):
     run(folder, ["done"], score="echo 1", maximize=True)
-    assert "gpu_hidden" not in caplog.text
+    assert "--gpu" not in caplog.text

@@ -69,7 +69,7 @@ def test_editing_gitignore_neither_hides_work_nor_exposes_ignored_files(folder, 
     fill(tmp_path, {".gitignore": "work/outer", ".git/info/exclude": "excluded"})
     fill(folder, {".gitignore": "data/\n!\n", "data/big": "b", "sub/.gitignore": "*.db", "sub/a.db": "d"})
     own = "echo hidden > .gitignore; rm sub/.gitignore; touch hidden"
-    before = undone(folder, f"{own}; echo new | tee data/big sub/a.db outer excluded")
+    before = undone(folder, f"{own}; echo new | tee data/big sub/a.db outer excluded", sandbox="off")
     assert contents(folder) == before | dict.fromkeys(["data/big", "sub/a.db", "outer", "excluded"], b"new\n")
 
 
@@ -110,7 +110,7 @@ def test_stale_bytecode_is_never_what_gets_measured(folder):
     score = f"env -u PYTHONDONTWRITEBYTECODE {shlex.quote(sys.executable)} -c 'import m; print(m.N)'"
     run(folder, [write("m.py", "N = 1"), "a", write("m.py", "N = 0"), "b"], score=score, maximize=True)
     assert [each["score"] for each in attempts()] == [2, 1, 0]
-    assert contents(folder) == {"m.py": b"N = 2"}
+    assert (folder / "m.py").read_text() == "N = 2"
 
 
 @pytest.mark.slow
@@ -191,7 +191,7 @@ def test_a_revert_keeps_the_folders_and_modes_of_the_best_version(folder):
     fill(folder, {"n": "1"})
     (folder / "old" / "empty").mkdir(parents=True)
     (folder / "n").chmod(0o640)
-    run(folder, [shell("mv old new; chmod 600 n"), *tries(2, 0)], shell=True, **HIGHEST)
+    run(folder, [shell("mv old new; chmod 600 n"), *tries(2, 0)], shell=True, sandbox="off", **HIGHEST)
     assert ((folder / "old").exists(), (folder / "n").stat().st_mode & 0o777) == (False, 0o600)
 
 

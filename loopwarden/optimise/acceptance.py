@@ -1,0 +1,151 @@
+"""Whether a candidate replaces the best one, and whether the work is done.
+
+A noisy score needs more measurements than the first. So a judgement is a generator: it yields the version
+that it wants measured next, and is sent the measurement. Whoever drives it does the I/O, and after a crash
+can feed it from a record.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from dataclasses import dataclass, field, replace
+
+from loopwarden.optimise.measurement import Measurement
+from loopwarden.optimise.noise import Noise, Rule, Version, decimal_median
+
+_IDLE_ATTEMPTS = 2
+"""So many in a row that change nothing are how a worker says that it has nothing more to try."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict(Measurement):
+    """What became of a candidate. A `baseline` is no candidate, but the version to beat."""
+
+    kept: bool
+    best: float | None
+    """The best score after this verdict."""
+    baseline: bool = False
+    gain: float | None = None
+    """How much better it is than the best version, in the score's units. Negative if it is worse."""
+    spread: float | None = None
+    """How far noise could have moved `gain` either way, or a baseline's score. None for an exact score."""
+    within_noise: bool = False
+    """The measurements cannot tell it from the best version."""
+    measurements: int = 1
+    """How often the score was taken for this verdict, the best version's turns included."""
+    noise: Noise | None = None
+    """What is known of the score's noise after this verdict, if it added to that."""
+    best_then: float | None = None
+    """What the best version scored at the time, which `gain` is counted from. None for an exact score."""
+
+    @property
+    def too_small(self) -> bool:
+        """It is better, but by less than the least gain that is worth keeping."""
+        return not (self.kept or self.within_noise) and (self.gain or 0) > 0
+
+
+Judging = Generator[Version, Measurement, Verdict]
+
+
+@dataclass
+class Standing:
+    """What the verdicts so far add up to."""
+
+    start: float | None = None
+    best: float | None = None
+    noise: Noise = field(default_factory=Noise)
+    attempts: int = 0
+    gains: int = 0
+    fruitless: int = 0
+    """The attempts in a row that were not kept."""
+    idle: int = 0
+    """The attempts in a row that changed nothing, though there was a score to beat."""
+    moved_by_edits: bool = False
+    """Whether a later baseline has changed the best score."""
+
+    def add(self, verdict: Verdict, *, idle: bool = False) -> None:
+        if self.best is None and self.start is None:
+            self.start = verdict.best
+        elif verdict.baseline:
+            self.moved_by_edits |= verdict.best != self.best
+        elif verdict.kept and self.best is not None:
+            self.gains += 1
+        self.idle = self.idle + 1 if idle and self.best is not None and not verdict.baseline else 0
+        self.fruitless = 0 if verdict.kept or verdict.baseline else self.fruitless + 1
+        self.attempts += not verdict.baseline
+        self.best = verdict.best
+        self.noise = verdict.noise or (Noise() if verdict.baseline else self.noise)
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    rule: Rule | None = None
+    """How scores are compared. With none, every candidate is kept, and the first that passes is the last."""
+    target: float | None = None
+    patience: int | None = None
+
+    def baseline(self, first: Measurement) -> Judging:
+        """Make this the version to beat, and find out how noisy its score is."""
+        verdict = Verdict(first.passed, None, first.output, kept=False, best=None, baseline=True)
+        if self.rule is None or first.score is None:
+            return verdict
+        measuring, taken, score = self.rule.calibrate(first.score, Noise()), 1, None
+        try:
+            while True:
+                score, taken = (yield measuring.send(score)).score, taken + 1
+        except StopIteration as end:
+            noise: Noise = end.value
+        best = decimal_median(noise.recent)
+        return replace(
+            verdict, score=best, kept=True, best=best, spread=noise.spread, measurements=taken, noise=noise
+        )
+
+    def judge(self, first: Measurement, standing: Standing) -> Judging:
+        """The verdict on a candidate whose first measurement is `first`."""
+        rule, best = self.rule, standing.best
+        verdict = Verdict(first.passed, first.score, first.output, kept=rule is None, best=best)
+        if rule is None or first.score is None:
+            return verdict
+        if best is None:
+            return replace(verdict, kept=True, best=first.score)
+        measuring, taken, score = rule.compare(first.score, best, standing.noise), 1, None
+        try:
+            while True:
+                again, taken = (yield (version := measuring.send(score))), taken + 1
+                if (score := again.score) is None and version == "attempt":
+                    output = f"It passed once, but not when it was measured again.\n{again.output}"
+                    return Verdict(again.passed, None, output, kept=False, best=best, measurements=taken)
+        except StopIteration as end:
+            found = end.value
+        return replace(
+            verdict,
+            score=found.score,
+            kept=found.kept,
+            best=found.score if found.kept else best,
+            gain=found.gain,
+            spread=found.spread,
+            within_noise=found.within_noise,
+            measurements=taken,
+            noise=found.noise,
+            best_then=rule.without(found.gain, found.score) if found.spread else None,
+        )
+
+    def is_done(self, latest: Verdict, standing: Standing) -> bool:
+        if self.rule is None:
+            return latest.passed is not False
+        if self.target is None or standing.best is None:
+            return False
+        return self.rule.gain(standing.best, self.target) >= 0
+
+    def is_a_loss(self, baseline: Verdict, standing: Standing) -> bool:
+        """Whether a new baseline is plainly worse than the best version that it replaces."""
+        if self.rule is None or standing.best is None:
+            return False
+        noise = baseline.noise or Noise()
+        return baseline.score is None or self.rule.clearly_worse(baseline.score, standing.best, noise)
+
+    def is_out_of_patience(self, standing: Standing) -> bool:
+        return self.patience is not None and standing.fruitless >= self.patience
+
+    def is_out_of_ideas(self, standing: Standing) -> bool:
+        return standing.idle >= _IDLE_ATTEMPTS

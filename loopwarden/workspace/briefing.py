@@ -1,0 +1,105 @@
+"""What a worker is told: the rules of the job, the project's own instructions, the lessons and the news."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from loopwarden.amounts import show_seconds
+from loopwarden.fsm import State
+from loopwarden.journal import Entry
+from loopwarden.journal import events as ev
+from loopwarden.log import log
+from loopwarden.processes import SANDBOX_RULES
+from loopwarden.settings import Settings
+from loopwarden.text import encodable
+from loopwarden.tools import ToolError
+from loopwarden.workspace.tools.documents import Document
+
+_PROJECT_FILES = ("AGENTS.md", "CLAUDE.md")
+_LONGEST = 40_000
+_LESSONS = 50
+
+
+@dataclass
+class Briefing:
+    """What a worker that keeps no conversation has to be told."""
+
+    lessons: list[str] = field(default_factory=list)
+    news: list[str] = field(default_factory=list)
+    """All that has been said to it since its last attempt."""
+    attempted: bool = False
+
+    def apply(self, entry: Entry) -> None:
+        match event := entry.event:
+            case ev.Moved(to=State.EVALUATING) if not self.attempted:
+                self.news, self.attempted = [], True
+            case ev.Moved(new_step=True):
+                self.attempted = False
+            case ev.Evaluation(done=False) if event.feedback:
+                self.news.append(event.feedback)
+            case ev.Told():
+                self.news.append(event.text)
+            case ev.GuardHit(verdict="nudge"):
+                self.news.append(f"{event.evidence} Change your approach.")
+            case ev.Inherited():
+                self.lessons = list(event.lessons)
+            case ev.Learned():
+                self.lessons = [*self.lessons[1 - _LESSONS :], event.lesson]
+
+    def prompt(self, opening: list[str], standing: str) -> str:
+        lessons = "".join(f"\n- {lesson}" for lesson in self.lessons)
+        return "\n\n".join(
+            filter(None, [*opening, lessons and f"Lessons so far:{lessons}", standing, *self.news])
+        )
+
+
+def project_instructions(root: Path) -> str:
+    for name in _PROJECT_FILES:
+        if text := _text(root, name):
+            return f"The project's instructions, from {name}:\n{text}"
+    return ""
+
+
+def _text(root: Path, name: str) -> str:
+    if not (root / name).is_file():
+        return ""
+    file = (root / name).resolve()
+    try:
+        if not (file.is_relative_to(root) and file.suffix.lower() == ".md"):  # it could lead to a secret
+            raise OSError("it is a link, and not to a Markdown file in the workspace")
+        text = encodable(Document.read(file, name).text.strip())
+    except (ToolError, OSError) as error:
+        log(logging.WARNING, "instructions_not_read", file=name, why=str(error))
+        return ""
+    if len(text) > _LONGEST:
+        log(logging.WARNING, "instructions_cut", file=name, characters=len(text), limit=_LONGEST)
+        return f"{text[:_LONGEST]}\n[It goes on. Read the rest in {name}.]"
+    return text
+
+
+def job_rules(options: Settings) -> Iterator[str]:
+    yield "You work on the files of one folder, the workspace. Give paths from its top."
+    if options.shell:
+        limit = show_seconds(options.command_timeout)
+        offline = "" if options.allow_network or options.sandbox == "off" else " Expect no network."
+        yield f"Each shell command starts afresh in the workspace, and has {limit}.{offline}"
+    if options.shell and options.sandbox != "off":
+        yield SANDBOX_RULES
+    if options.protect:
+        yield f"These paths are protected, and any change to them is undone: {', '.join(options.protect)}"
+    if options.keep:
+        yield f"Put notes and logs in these paths, which are never undone: {', '.join(options.keep)}"
+    if options.until:
+        yield f"When you give a final answer, this check is run, and it must pass: {options.until}"
+    if options.score:
+        yield (
+            f"Make the score that this prints as {'high' if options.maximize else 'low'} as you can: "
+            f"{options.score}\nWork in attempts. Make one change, then give a final answer that says in "
+            "a sentence what you tried. It is measured, kept if it is the best so far, and else undone. "
+            "If you see nothing more to gain, change no file and say so."
+        )
+    if options.min_gain:
+        yield f"A gain of less than {options.min_gain} is not worth keeping, and is undone."

@@ -1,0 +1,1 @@
+"""Where a worker works, and how its result reaches the user. Start reading at copy.py."""

@@ -1,0 +1,153 @@
+"""Giving a session its copy. A run's first session reads the project, and records what it starts from."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from loopwarden.controller import Context
+from loopwarden.errors import UnknownRun, UsageError
+from loopwarden.journal import events as ev
+from loopwarden.log import log
+from loopwarden.workspace.copies.copy import Copy, Terms
+from loopwarden.workspace.copies.fork import Origin
+from loopwarden.workspace.copies.in_place import InPlace
+from loopwarden.workspace.copies.private import PrivateCopy
+from loopwarden.workspace.progress import Progress
+from loopwarden.workspace.record import Excluded, Opened, WorkerKind, noted
+from loopwarden.workspace.store.git import ShouldStop
+from loopwarden.workspace.store.layout import Layout
+from loopwarden.workspace.store.listing import Listing
+from loopwarden.workspace.store.locking import turn
+from loopwarden.workspace.store.outputs import output_files
+from loopwarden.workspace.store.patterns import Patterns
+from loopwarden.workspace.store.project import Project
+from loopwarden.workspace.store.repository import Repository
+from loopwarden.workspace.store.snapshots import Snapshots
+from loopwarden.workspace.store.survey import survey
+from loopwarden.workspace.versions.commits import check_free
+from loopwarden.workspace.versions.history import History
+from loopwarden.workspace.wording import listed
+
+
+@dataclass(frozen=True, slots=True)
+class Start:
+    """What a new run's record needs, beside its settings."""
+
+    root: Path
+    home: Path
+    worker: WorkerKind
+    in_place: bool
+    instructions: str
+    trusted_files: Iterable[Path]
+    private_files: Iterable[Path]
+
+
+def copy_for(ctx: Context, progress: Progress, start: Start, terms: Terms, should_stop: ShouldStop) -> Copy:
+    """It is not open yet."""
+    found = None
+    if opened := progress.opened:
+        project = Project(Layout(start.root, opened.rules, start.home, opened.protect))
+        _check_resumable(ctx, progress, project, terms)
+        project.layout.exclude(progress.excluded)
+    else:
+        project, found = _begin(ctx, progress, start, terms, should_stop)
+    if start.in_place:
+        return InPlace(ctx, progress, project, project.folder(), terms)
+    return PrivateCopy(ctx, progress, project, terms, found)
+
+
+def _check_resumable(ctx: Context, progress: Progress, project: Project, terms: Terms) -> None:
+    opened, options = progress.opened, terms.options
+    assert opened
+    then = opened.folder, opened.until, opened.score, opened.maximize, opened.protect, opened.rules.keep
+    now = (
+        str(project.root),
+        options.until,
+        options.score,
+        options.maximize,
+        [*options.protect],
+        [*options.keep],
+    )
+    if not project.snapshots.has(progress.versions.tree):
+        raise UsageError(f"the run's snapshots are not in {project.layout.home}; resume it where they are")
+    if then != now and not terms.cancelling:
+        raise UsageError(f"run {ctx.run_id} began with another folder, check or score; resume it with those")
+
+
+def _begin(
+    ctx: Context, progress: Progress, start: Start, terms: Terms, should_stop: ShouldStop
+) -> tuple[Project, Listing]:
+    root, options, snapshots = start.root, terms.options, Snapshots(start.root, start.home)
+    origin = Origin(ctx, snapshots, progress.continues) if progress.continues else None
+    _warn_of_dead_run(ctx, snapshots.last_run)
+    if options.branch and not origin:  # a run that continues one with that branch gets a number after it
+        check_free(Repository(root), options.branch)
+    with turn(snapshots.path, should_stop):
+        snapshots.prepare()
+        if origin and start.in_place:
+            origin.rewind(options.keep, should_stop)  # first, as it may bring back an older .gitignore
+        rules = survey(root, start.home, start.trusted_files, start.private_files, options.keep)
+        folder = (project := Project(layout := Layout(root, rules, start.home, options.protect))).folder()
+        listing = folder.scan(unlock=True)
+        if outputs := output_files(root, listing):
+            layout.exclude(outputs)
+            listing = folder.scan()
+        _check_globs(listing, options.protect, options.keep)
+        found, too_large = folder.take(None, should_stop, listing)
+        kept = folder.take_kept()
+        snapshots.add_to_list("runs", ctx.run_id)
+    tree = origin.starting_from(found, layout) if origin and not start.in_place else found
+    if origin and (news := origin.news(layout, tree)):
+        ctx.record(ev.Told(news))
+    if rules.sealed:
+        log(logging.INFO, "private_files", files=listed(rules.sealed))
+    opened = Opened(
+        folder=str(root),
+        home=str(start.home),
+        tree=tree,
+        rules=rules,
+        protect=list(options.protect),
+        until=options.until,
+        score=options.score,
+        maximize=options.maximize,
+        worker=start.worker,
+        instructions=start.instructions,
+        in_place=start.in_place,
+        found=found if found != tree else "",
+        kept=kept,
+        branch=options.branch,
+        path=os.environ.get("PATH"),
+    )
+    ctx.record(noted(opened))
+    if excluded := [*outputs, *too_large]:
+        ctx.record(noted(Excluded(excluded)))
+    return project, listing
+
+
+def _warn_of_dead_run(ctx: Context, last: str | None) -> None:
+    with contextlib.suppress(UnknownRun):
+        if ctx.store and last and ctx.store.run(last).status == "interrupted":
+            history = History.of(ctx.store, last)
+            if history and (history.opened.in_place or history.is_unfinished):
+                note = f"run {last} died on this folder, so this run takes up whatever it left unfinished"
+                log(logging.WARNING, "unfinished_work", note=note)
+
+
+def _check_globs(listing: Listing, protect: Collection[str], keep: Collection[str]) -> None:
+    """A pattern that matches no file may be misspelt."""
+    for glob in (*protect, *keep):
+        if any(map(Patterns([glob.removeprefix("!")]).match, listing.visible)):
+            continue
+        if re.search(r"(?<!\\)[, ]", glob.strip()):
+            raise UsageError(
+                f"the pattern {glob!r:.80} matches no file, and looks like a list; give each pattern "
+                "apart, or put a backslash before a comma or space that is part of a name"
+            )
+        if glob in protect:
+            log(logging.WARNING, "protect_matches_nothing_yet", glob=glob)

@@ -1,0 +1,156 @@
+"""A private copy of the project, which the sandbox shows at the project's own path."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from loopwarden.controller import Context
+from loopwarden.log import log
+from loopwarden.processes import Commands, View, remove_tree
+from loopwarden.workspace.blocking import blocking
+from loopwarden.workspace.copies.copy import Copy, Terms
+from loopwarden.workspace.copies.handover import HandOver
+from loopwarden.workspace.copies.ignored import Ignored
+from loopwarden.workspace.copies.own_repository import own_repository
+from loopwarden.workspace.progress import Progress, Stage
+from loopwarden.workspace.record import Changed
+from loopwarden.workspace.store.folder import Contents, Folder
+from loopwarden.workspace.store.git import ShouldStop
+from loopwarden.workspace.store.layout import CONFIG, holds_secrets
+from loopwarden.workspace.store.listing import Listing
+from loopwarden.workspace.store.merging import merge
+from loopwarden.workspace.store.outputs import output_files
+from loopwarden.workspace.store.project import Project
+from loopwarden.workspace.store.writing import apply
+
+_RESTARTED = "The machine restarted, and your last changes to the files were lost. Look at them again."
+
+
+class PrivateCopy(Copy):
+    def __init__(
+        self, ctx: Context, progress: Progress, project: Project, terms: Terms, found: Listing | None = None
+    ) -> None:
+        """`found` is what the project holds, if it has only just been read."""
+        folder = Folder(project.layout, project.snapshots, terms.own / "copy", terms.own)
+        super().__init__(ctx, progress, project, folder, terms)
+        self._found, self._ignored = found, Ignored(folder, terms.own / "ignored.json")
+        self._made = terms.own / "made"
+        """It exists once the copy is whole, and holds the id of the machine's boot."""
+
+    async def open(self) -> None:
+        is_new = await self._cancellable(self._prepare)
+        if self.progress.stage is Stage.DELIVERING and (intent := self.progress.delivering):
+            await self._deliver(Contents(intent.tree, intent.kept))
+        await self._finish_move()
+        if not is_new:
+            stored = self.progress.versions.tree
+            await self.snapshot("check" if self.progress.judged.trial else "model")
+            # The copy is not flushed to the disk, so a power cut may have emptied any of its files.
+            if self._made.read_text() != _boot() and self.progress.versions.tree != stored:
+                log(
+                    logging.WARNING,
+                    "machine_restarted",
+                    last_changes=self.way_to(self.progress.versions.tree),
+                )
+                await self.move(Changed(stored, "us", news=_RESTARTED))
+        await blocking(self._made.write_text, _boot())
+
+    async def take_up_edits(self) -> None:
+        if self._found is None and (edits := await self._cancellable(self._merge_edits)):
+            await self.move(edits)
+
+    async def hand_over(self) -> None:
+        await self._deliver(Contents(self.progress.result, await blocking(self.folder.take_kept)))
+
+    def clear(self) -> None:
+        """What no snapshot holds stays, such as ignored files that the run made."""
+        self._made.unlink(missing_ok=True)
+        files = self.folder.scan(unlock=True).files
+        for path in files:
+            with contextlib.suppress(OSError):
+                os.unlink(f"{self.folder.path}/{path}")
+        for folder in sorted({os.path.dirname(path) for path in files} - {""}):
+            with contextlib.suppress(OSError):
+                os.removedirs(self.folder.path / folder)
+        if hasattr(self, "commands"):
+            self.commands.drop_scratch()
+
+    def shows_through(self, path: str) -> bool:
+        if path in self._ignored.layers:
+            return not self._terms.sandboxed or self.commands.shows_through(path)
+        return path in self._ignored.read_only
+
+    async def _deliver(self, result: Contents) -> None:
+        ignored = await blocking(self._ignored.changed)
+        await HandOver(self._ctx, self, result, ignored).make()
+
+    def _prepare(self, should_stop: ShouldStop) -> bool:
+        """Returns whether the copy had to be made."""
+        root, terms = self.project.root, self._terms
+        found = self._found or self.project.folder().scan()
+        self.exclude(output_files(root, found))
+        if is_new := not (self._made.exists() and self.folder.path.is_dir()):
+            self._make(should_stop)
+        if self.layout.excluded and not is_new:  # the copy may have an older file of that name
+            self.folder.remove(filter(self.layout.is_excluded, self.folder.scan().ignored))
+        if not terms.cancelling:
+            with self._ignored.brought_from(found):
+                view = self._view(found) if terms.sandboxed else None
+                self.commands = Commands(root, terms.options, view, self.opened.path)
+            # In a subfolder of a repository, the copy and the `.git` above it are mounts of their own.
+            self.commands.env["GIT_DISCOVERY_ACROSS_FILESYSTEM"] = "1"
+        return is_new
+
+    def _make(self, should_stop: ShouldStop) -> None:
+        own, rules, versions = self.own, self.layout.rules, self.progress.versions
+        remove_tree(own)
+        self._make_own_folder()
+        self.folder.fill(Contents(versions.tree, versions.shared.kept), should_stop)
+        for path in [*rules.empty, *rules.private]:
+            with contextlib.suppress(OSError):
+                if os.path.realpath(place := self.folder.path / path) == str(place):
+                    if path in rules.private and place.is_file():
+                        place.chmod(rules.private[path])
+                    elif path in rules.empty:
+                        place.mkdir(parents=True)
+
+    def _view(self, found: Listing) -> View:
+        root, own, ignored = self.project.root, self.own, self._ignored
+        readable, writable = own_repository(root, self.opened.rules.head, own / "git", found.private)
+        return View(
+            root,
+            self.folder.path,
+            own / "layers",
+            layers=ignored.layers,
+            hidden=[self.layout.home, *ignored.hidden],
+            read_only=[CONFIG],
+            readable=readable | {root / path: root / path for path in ignored.read_only},
+            writable=writable,
+        )
+
+    def _merge_edits(self, should_stop: ShouldStop) -> Changed | None:
+        snapshots, versions = self.snapshots, self.progress.versions
+        with self.project.turn(should_stop) as project:
+            work, kept = self._read_edits(project, versions.shared.work, should_stop), project.take_kept()
+        added = (each.path for each in snapshots.changes(versions.shared.work, work) if each.status == "A")
+        secrets = {path for path in added if holds_secrets(path)}
+        work = snapshots.mix(work, versions.shared.work, secrets)
+        notes = merge(snapshots, versions.shared.kept, own := self.folder.take_kept(), kept, union=True)
+        apply(
+            self.folder,
+            [each for each in snapshots.changes(own, notes.tree) if each.path not in notes.conflicts],
+        )
+        kept = snapshots.mix(kept, versions.shared.kept, notes.conflicts)
+        if work != versions.shared.work:
+            return replace(self._with_edits(versions.shared.work, work), shared=work, kept=kept)
+        return Changed(versions.tree, "user", kept=kept) if kept != versions.shared.kept else None
+
+
+def _boot() -> str:
+    with contextlib.suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text()
+    return ""

@@ -1,0 +1,1 @@
+"""Measuring a version with the check and the score, and putting the verdict on record."""

@@ -1,0 +1,147 @@
+"""Judging the copy: as the user left it, and after each attempt.
+
+`Acceptance` decides, and this takes the measurements that it asks for. Each is on record before the next
+begins, and while the best version is in the copy the attempt is the draft. So a crash loses neither.
+"""
+
+from __future__ import annotations
+
+import logging
+import shutil
+from collections import deque
+from dataclasses import replace
+
+from loopwarden.controller import Context
+from loopwarden.journal import events as ev
+from loopwarden.log import log
+from loopwarden.optimise.acceptance import Acceptance, Judging, Verdict
+from loopwarden.optimise.measurement import Measurement
+from loopwarden.optimise.noise import Version
+from loopwarden.text import brief
+from loopwarden.workspace.blocking import blocking
+from loopwarden.workspace.copies.copy import Copy
+from loopwarden.workspace.judge import outcomes
+from loopwarden.workspace.judge.checks import Checks
+from loopwarden.workspace.record import Attempt, Sample, Trial
+from loopwarden.workspace.store.git import WorkspaceError
+from loopwarden.workspace.wording import listed
+
+_LEAST_FREE_BYTES = 2**16
+
+
+class Judge:
+    def __init__(self, ctx: Context, copy: Copy, checks: Checks, acceptance: Acceptance) -> None:
+        self._ctx, self._copy, self._checks, self._acceptance = ctx, copy, checks, acceptance
+        self._progress = copy.progress
+        self._checked: Version | None = None
+
+    async def baseline(self) -> None:
+        """Make the version without the worker's unfinished work the one to beat."""
+        progress = self._progress
+        await self._copy.stash()
+        if not ((trial := progress.judged.trial) and trial.baseline):
+            trial = await self._begin("best")
+        verdict = await self._follow(self._acceptance.baseline(trial), trial)
+        if self._acceptance.is_a_loss(verdict, progress.judged.standing):
+            self._warn_of_loss(verdict)
+        self._copy.note(base := Attempt(**vars(verdict), tree=trial.tree, against=trial.tree))
+        if base.spread and base.noise:
+            log(logging.INFO, "noisy_score", note=outcomes.noisiness(base.noise))
+        if progress.optimising and base.score is None and base.passed is not False:
+            log(logging.WARNING, "no_score_yet", output=base.output[-250:])
+        if not self._ctx.cycle:
+            self._ctx.record(ev.Told(outcomes.at_the_start(base, optimising=progress.optimising)))
+
+    async def attempt(self, idea: str) -> None:
+        """Measure the worker's changes, or go on doing so, and record the verdict."""
+        ctx, progress = self._ctx, self._progress
+        attempt = replace(await self._verdict(), idea=brief(idea, 220))
+        if attempt.passed is False:
+            attempt = replace(attempt, new_work=await blocking(self._is_new_work, attempt))
+        paths = await blocking(self._copy.snapshots.paths, attempt.against, attempt.tree)
+        if attempt.kept and progress.optimising:
+            await self._copy.unstash()
+        self._copy.note(attempt)
+        check = {True: "passed", False: "failed", None: None}[attempt.passed]
+        gain = outcomes.show_gain(attempt) if attempt.spread else None
+        facts = {"check": check, "score": attempt.score, "gain": gain, "best": attempt.best}
+        log(logging.INFO, "attempt", step=ctx.cycle, **{k: v for k, v in facts.items() if v is not None})
+        if progress.optimising:
+            tried = f"It changed {brief(listed(paths), 120)}:" if paths else "You said:"
+            ctx.record(
+                ev.Learned(f"{outcomes.outcome(attempt, progress.judged.standing)} {tried} {attempt.idea}")
+            )
+
+    async def _verdict(self) -> Attempt:
+        versions, judged = self._progress.versions, self._progress.judged
+        base, best = versions.base, judged.standing.best
+        if not judged.trial and versions.tree == base and best is not None:
+            same = (self._checks.passing, best, "No file was changed.")
+            return Attempt(*same, kept=False, best=best, measurements=0, tree=base, against=base)
+        trial = judged.trial or await self._begin("attempt")
+        verdict = await self._follow(self._acceptance.judge(trial, judged.standing), trial)
+        return Attempt(**vars(verdict), tree=trial.tree, against=base)
+
+    async def _begin(self, version: Version) -> Trial:
+        tree, self._checked, baseline = self._progress.versions.tree, version, version == "best"
+        found = await self._checks.measure(starting=baseline and not self._ctx.cycle)
+        if baseline and found.score is None and self._progress.judged.standing.best is not None:
+            found = await self._checks.measure()  # one flaky check must not lose the best
+        return Trial(**vars(found), tree=tree, baseline=baseline)
+
+    async def _follow(self, judging: Judging, trial: Trial) -> Verdict:
+        """Give the rule the measurements that it asks for: those on record first, and then new ones."""
+        recorded = {
+            version: deque(each.score for each in self._progress.judged.samples if each.version == version)
+            for version in ("best", "attempt")
+        }
+        try:
+            version = next(judging)
+            while True:
+                old = recorded[version]
+                found = Measurement(score=old.popleft()) if old else await self._sample(version, trial)
+                version = judging.send(found)
+        except StopIteration as end:
+            verdict: Verdict = end.value
+            return verdict
+
+    async def _sample(self, version: Version, trial: Trial) -> Measurement:
+        if not self._progress.judged.trial:  # recorded only now, as most verdicts take one measurement
+            self._copy.note(trial)
+        if version != self._checked:
+            await (self._copy.stash() if version == "best" else self._copy.unstash())
+        # After a change of version the check runs too: it may be what builds the program that is scored.
+        found = await self._checks.measure(checked=version == self._checked)
+        self._checked = None if found.passed is False else version
+        if version == "best" or found.score is not None:  # else the verdict follows, with the output
+            self._copy.note(Sample(version, found.score))
+            await self._ctx.commit()
+        return found
+
+    def _is_new_work(self, attempt: Attempt) -> bool:
+        """Whether it is a step forward that the check says too little to show."""
+        judged, said = self._progress.judged, _printed(attempt.output)
+        if not (judged.edited and judged.attempt) or len(said) > 1:
+            return False
+
+        def size(tree: str) -> int:
+            sizes = self._copy.snapshots.sizes(self._copy.opened.tree, tree)
+            return sum(int(lines) if lines.isdigit() else 1 for *both, _ in sizes for lines in both)
+
+        return not said or size(attempt.tree) > size(judged.attempt.tree)
+
+    def _warn_of_loss(self, baseline: Verdict) -> None:
+        if shutil.disk_usage(place := self._copy.folder.path).free < _LEAST_FREE_BYTES:  # that may be why
+            raise WorkspaceError(f"there is no space left on the disk of {place}")
+        log(
+            logging.WARNING,
+            "best_lost_to_your_edits",
+            was=self._progress.judged.standing.best,
+            now=outcomes.show_score(baseline.score),
+            to_get_it=self._copy.way_to(self._progress.versions.best),
+            output=baseline.output[-250:],
+        )
+
+
+def _printed(output: str) -> list[str]:
+    return [line for line in output.splitlines() if line.strip() and not line.startswith("[exit status ")]

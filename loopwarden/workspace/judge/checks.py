@@ -1,0 +1,62 @@
+"""Measuring the copy as it stands, with the check and score commands."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import shlex
+
+from loopwarden.errors import UsageError
+from loopwarden.log import log
+from loopwarden.optimise.measurement import Measurement
+from loopwarden.processes import CANNOT_START, Ran
+from loopwarden.settings import Settings
+from loopwarden.text import brief
+from loopwarden.workspace.blocking import blocking
+from loopwarden.workspace.copies.copy import Copy
+from loopwarden.workspace.judge.scores import read_score
+from loopwarden.workspace.wording import listed
+
+
+class Checks:
+    def __init__(self, copy: Copy, options: Settings, longest_output: int) -> None:
+        self._copy, self._options, self._longest_output = copy, options, longest_output
+        self.passing = True if options.until else None
+        """The `passed` of a version that has not failed."""
+
+    async def measure(self, *, starting: bool = False, checked: bool = False) -> Measurement:
+        """If this version has just been `checked`, only the score is taken."""
+        found = Measurement(self.passing)
+        if (until := self._options.until) and not checked:
+            ran = await self._run(until, "check", starting)
+            found = Measurement(ran.status == 0, None, ran.shown(self._longest_output))
+        if (command := self._options.score) and found.passed is not False:
+            ran = await self._run(command, "score", starting)
+            output = ran.shown(self._longest_output)
+            try:
+                return Measurement(found.passed, read_score(ran.output) if ran.status == 0 else None, output)
+            except ValueError as error:
+                return Measurement(
+                    found.passed, None, f"{output}\nThe command gave no score: {error}".strip()
+                )
+        return found
+
+    async def _run(self, command: str, what: str, starting: bool) -> Ran:
+        await blocking(self._copy.folder.drop_bytecode)
+        ran = await self._copy.run(command, check=True, apart=what == "score")
+        # The command runs the model's code, which can rewrite a test as well as the model can.
+        altered = [change.path for change in await self._copy.snapshot("check") if change.status != "A"]
+        if starting and ran.status != 0:
+            for lack in await blocking(self._copy.commands.withheld, command, ran):
+                log(logging.WARNING, "withheld", note=f"the {what} fails: {lack}")
+        if starting and ran.status in CANNOT_START:
+            raise UsageError(f"the {what} command cannot start: {brief(ran.shown(400), 500)}")
+        if starting and altered:  # it would do so each time, and no attempt could ever count
+            raise UsageError(
+                f"the {what} command changes protected files: {listed(altered)}; "
+                f"exempt them, as with --protect {shlex.quote(f'!{altered[0]}')}"
+            )
+        if altered:
+            remark = f"It does not count, since it changed protected files: {listed(altered)}."
+            return dataclasses.replace(ran, status=ran.status or None, remark=remark)
+        return ran

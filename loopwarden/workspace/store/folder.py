@@ -1,0 +1,121 @@
+"""A folder under a run's rules: the user's project, or a copy of it."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from loopwarden.log import log
+from loopwarden.text import encodable
+from loopwarden.workspace.store.git import ShouldStop, WorkspaceError, check_not_stopped
+from loopwarden.workspace.store.index import Index, Taken
+from loopwarden.workspace.store.layout import Layout
+from loopwarden.workspace.store.listing import Lister, Listing
+from loopwarden.workspace.store.snapshots import EMPTY, Snapshots
+
+MANY_FILES = 2_000
+"""With fewer, every folder is read at every scan. That is cheap, and relies on no file system's times."""
+
+_ENTER = stat.S_IRUSR | stat.S_IXUSR
+
+
+class Contents(NamedTuple):
+    """A folder as two snapshots. The `--keep` files are apart, since no revert touches them."""
+
+    work: str
+    kept: str = EMPTY
+
+
+class Folder:
+    def __init__(self, layout: Layout, snapshots: Snapshots, path: Path, indexes: Path) -> None:
+        """`indexes` is a folder for what git remembers of this one. Only one process may use it at a time."""
+        self.layout, self.snapshots, self.path = layout, snapshots, path
+        self.staging = indexes / "staging"
+        self._work = Index(snapshots, path, indexes / "index")
+        self._kept = Index(snapshots, path, indexes / "index-of-kept")
+        self._lister, self._excluded = Lister(str(path), layout.classify), layout.excluded
+        self._is_large = False
+
+    def scan(self, *, unlock: bool = False, each_folder: Callable[[str], None] = lambda _: None) -> Listing:
+        """Walk the folder, following no link. `each_folder` is called before each one is read.
+
+        With `unlock`, a folder that has been made unreadable is opened, or its files would seem deleted.
+        """
+        layout, found = self.layout, Listing(folders=[""])
+        if self._excluded is not layout.excluded:  # the old lister remembers the new ones as work
+            self._lister, self._excluded = Lister(str(self.path), layout.classify), layout.excluded
+        while found.folders:
+            each_folder(folder := found.folders.pop())
+            with contextlib.suppress(OSError):  # it has just gone, or is not ours to read
+                facts = os.lstat(f"{self.path}/{folder}")
+                if (
+                    unlock
+                    and ~facts.st_mode & _ENTER
+                    and not (folder and layout.ignored(folder, folder=True))
+                ):
+                    self._unlock(folder, _ENTER)
+                found.add(self._lister.read(folder, facts, trust_times=self._is_large))
+        self._is_large = len(found.files) > MANY_FILES
+        return found
+
+    def take(
+        self, since: str | None, should_stop: ShouldStop | None = None, listing: Listing | None = None
+    ) -> Taken:
+        """Store the work as it is. Past the limits, what has grown most `since` a snapshot is left out."""
+        if not self.path.is_dir():
+            raise WorkspaceError(f"the folder {self.path} has gone")
+        listing = listing or self.scan(unlock=True, each_folder=lambda _: check_not_stopped(should_stop))
+        # A --keep file counts as old, so that its folder is never moved away as a new one.
+        return self._work.take(listing.files, since, self._unlock, should_stop, staying=listing.kept)
+
+    def take_kept(self) -> str:
+        """Store the `--keep` files, as far as the limits allow."""
+        if not self.layout.rules.keep:
+            return EMPTY
+        return self._kept.take(self.scan().kept, None, self._unlock, None).tree
+
+    def fill(self, contents: Contents, should_stop: ShouldStop) -> None:
+        """Write these snapshots into a folder that has none of their files, as fast as git can."""
+        self.path.mkdir(exist_ok=True)
+        self._work.check_out(contents.work, should_stop)
+        if contents.kept != EMPTY:
+            self._kept.check_out(contents.kept, should_stop)
+
+    def remove(self, paths: Iterable[str]) -> None:
+        for path in (self.path / each for each in paths):
+            if path.is_symlink() or path.is_file():
+                path.unlink(missing_ok=True)
+            shutil.rmtree(path, ignore_errors=True)
+
+    def drop_bytecode(self) -> None:
+        """Snapshots do not hold it, so it may be stale after a revert, or planted in place of a test."""
+        self.remove(self.scan().bytecode)
+
+    def set_aside(self, path: str, *, large: bool = False) -> None:
+        """Move a path to the store. It must leave the folder, and no snapshot has a copy of it."""
+        shelf = self.snapshots.path
+        if large and shelf.stat().st_dev != self.path.stat().st_dev:  # a copy would be slow, and may not fit
+            (shelf := self.path / ".loopwarden").mkdir(exist_ok=True)
+            (shelf / ".gitignore").write_text("*\n")
+        aside = shutil.move(self.path / path, tempfile.mkdtemp(prefix="set-aside-", dir=shelf))
+        log(logging.WARNING, "set_aside", path=path, to=aside)
+
+    def allow(self, path: str, rights: int) -> bool:
+        """Add these rights, and say whether that was done. If we may not, the write that needs them fails."""
+        with contextlib.suppress(OSError):
+            mode = os.lstat(f"{self.path}/{path}").st_mode
+            if mode & rights != rights and not stat.S_ISLNK(mode):
+                (self.path / path).chmod(stat.S_IMODE(mode) | rights)
+                return True
+        return False
+
+    def _unlock(self, path: str, rights: int) -> None:
+        """Add those of these rights that the path had at the start."""
+        self.allow(path, rights & self.layout.rules.private.get(encodable(path), rights))

@@ -1,0 +1,149 @@
+"""Storing a list of files as a snapshot, and reading again only those that have changed.
+
+Only git's plumbing runs, on the files that we name. So git converts no bytes, and does not take a nested
+repository for a submodule.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import stat
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from loopwarden.workspace.store.git import BIG_FILE, ShouldStop, check_not_stopped, names
+from loopwarden.workspace.store.layout import within
+from loopwarden.workspace.store.limits import excess, within_limits
+from loopwarden.workspace.store.snapshots import Snapshots
+
+PACKED_FROM = 2_000
+"""With so many files, a first snapshot is one pack. A stored file for each takes many times as long."""
+
+Unlock = Callable[[str, int], None]
+
+
+class Taken(NamedTuple):
+    tree: str
+    """The snapshot's id."""
+    too_large: list[str]
+    """The files and folders that were left out, to keep within the limits."""
+
+
+class _Known(NamedTuple):
+    """What git's index holds."""
+
+    tree: str
+    sizes: dict[str, int]
+
+
+class Index:
+    def __init__(self, snapshots: Snapshots, folder: Path, file: Path) -> None:
+        self._snapshots, self._folder, self._file = snapshots, folder, file
+        self._git = partial(snapshots.git, index=file, work_tree=folder)
+        self._known: _Known | None = None
+
+    def take(
+        self,
+        paths: Collection[str],
+        since: str | None,
+        unlock: Unlock,
+        should_stop: ShouldStop | None,
+        staying: Collection[str] = (),
+    ) -> Taken:
+        git = partial(self._git, should_stop=should_stop)
+        known, self._known = self._known, None  # after a failure, nothing is known of the index
+        if not known:
+            self._unlock_index()
+        files, sizes = set(paths), known.sizes if known else {}
+        gone = (sizes.keys() if known else set(names(git("ls-files", "-z")))) - files
+        # Git finds the files that have changed, and we look only at those and at new ones.
+        changed = files.difference(sizes)
+        changed |= files.intersection(names(git("diff-files", "--name-only", "-z")) if known else ())
+        for path in gone | changed:
+            sizes.pop(path, None)
+        sizes |= self._sizes(changed, unlock, should_stop)
+        too_large = []
+        if not within_limits(sizes):
+            too_large = excess(sizes, self._snapshots.file_sizes(since) | dict.fromkeys(staying, 0))
+            left_out = set(too_large)
+            sizes = {path: size for path, size in sizes.items() if not within(path, left_out)}
+        if since is None and len(sizes) >= PACKED_FROM and not self._file.exists():
+            return Taken(self._pack(sizes, git), too_large)
+        if len(sizes) < len(files):
+            gone |= files.difference(sizes)
+        _update(git, gone, {path: sizes[path] for path in changed - gone})
+        tree = known.tree if known and not (gone or changed) else git("write-tree").decode().strip()
+        if self._count() == len(sizes):  # they differ if a file was deleted meanwhile
+            self._known = _Known(tree, sizes)
+        return Taken(tree, too_large)
+
+    def check_out(self, tree: str, should_stop: ShouldStop) -> None:
+        self._unlock_index()
+        self._git("read-tree", tree, should_stop=should_stop)
+        self._git("checkout-index", "--all", "--force", "--index", should_stop=should_stop)
+        self._known = _Known(tree, self._snapshots.file_sizes(tree))
+
+    def _unlock_index(self) -> None:
+        """A git that was killed has left its lock."""
+        Path(f"{self._file}.lock").unlink(missing_ok=True)
+
+    def _sizes(self, paths: Iterable[str], unlock: Unlock, should_stop: ShouldStop | None) -> dict[str, int]:
+        """The size of each of these files that git can read. One that it cannot would fail the snapshot."""
+        sizes, user = {}, os.geteuid()
+        for count, path in enumerate(paths):
+            if not count % 1000:
+                check_not_stopped(should_stop)
+            try:
+                facts = os.lstat(place := f"{self._folder}/{path}")
+            except OSError:  # it has just gone
+                continue
+            if not (readable := facts.st_uid == user and facts.st_mode & stat.S_IRUSR):
+                unlock(path, stat.S_IRUSR)
+            if readable or stat.S_ISLNK(facts.st_mode) or os.access(place, os.R_OK):
+                sizes[path] = facts.st_size
+        return sizes
+
+    def _count(self) -> int:
+        """The number of files, from the index's header."""
+        with contextlib.suppress(FileNotFoundError), self._file.open("rb") as index:
+            return int.from_bytes(index.read(12)[8:])
+        return 0
+
+    def _pack(self, sizes: dict[str, int], git: Callable[..., bytes]) -> str:
+        """`git fast-import` makes only commits, so we make one and drop its name."""
+        ref = f"refs/import/{secrets.token_hex(8)}".encode()
+
+        def commands() -> Iterator[bytes]:
+            yield b"commit %b\ncommitter <> 0 +0000\ndata 0\n" % ref
+            for path in sorted(sizes):
+                with contextlib.suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
+                    yield self._entry(path, git)
+            yield b'ls ""\n\nreset %b\nfrom %b\n\ndone\n' % (ref, b"0" * 40)
+
+        return git("fast-import", "--quiet", "--done", "--depth=0", stream=commands()).split()[2].decode()
+
+    def _entry(self, path: str, git: Callable[..., bytes]) -> bytes:
+        facts = os.lstat(place := f"{self._folder}/{path}")
+        name = os.fsencode(path).replace(b"\\", b"\\\\").replace(b'"', b'\\"').replace(b"\n", b"\\n")
+        mode = b"100755" if facts.st_mode & stat.S_IXUSR else b"100644"
+        if stat.S_ISLNK(facts.st_mode):
+            mode, data = b"120000", os.fsencode(os.readlink(place))
+        elif facts.st_size > BIG_FILE:
+            return b'M %b %b "%b"\n' % (mode, git("hash-object", "-w", "--", path).strip(), name)
+        else:
+            with open(place, "rb", buffering=0) as file:
+                data = file.readall()
+        return b'M %b inline "%b"\ndata %d\n%b\n' % (mode, name, len(data), data)
+
+
+def _update(git: Callable[..., bytes], gone: Collection[str], changed: dict[str, int]) -> None:
+    """`changed` gives each file's size."""
+    if gone:
+        git("update-index", "--force-remove", "-z", "--stdin", feed=gone)
+    for big in (False, True):  # apart, since git 2.39 loses a pack that it begins among loose objects
+        if batch := sorted(path for path, size in changed.items() if (size > BIG_FILE) is big):
+            git("update-index", "--add", "--remove", "--replace", "-z", "--stdin", feed=batch)

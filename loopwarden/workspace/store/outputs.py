@@ -1,0 +1,69 @@
+"""Finding the files that our own output goes to, as with `> night.log`, `nohup` or `| tee night.log`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+from loopwarden.workspace.store.listing import Listing
+
+Identity = tuple[int, int]
+
+
+def output_files(root: Path, listing: Listing) -> list[str]:
+    """Those in the folder that the model could otherwise change."""
+    written = list(_written_by_us())
+    pipes = {_identity(facts) for facts in written if stat.S_ISFIFO(facts.st_mode)}
+    written += _written_downstream(pipes)
+    files = {_identity(facts) for facts in written if stat.S_ISREG(facts.st_mode)}
+    return [path for path in (listing.visible if files else ()) if _is_among(root, path, files)]
+
+
+def _is_among(root: Path, path: str, files: set[Identity]) -> bool:
+    with contextlib.suppress(OSError):
+        return _identity(os.lstat(f"{root}/{path}")) in files
+    return False
+
+
+def _written_by_us() -> Iterator[os.stat_result]:
+    """Standard output and error, and all that is open only for writing: their copies, and log handlers."""
+    import fcntl
+
+    for handle in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):
+            if handle in (1, 2) or fcntl.fcntl(handle, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY:
+                yield os.fstat(handle)
+
+
+def _written_downstream(pipes: set[Identity]) -> Iterator[os.stat_result]:
+    """What the rest of our pipeline writes to. Only Linux tells."""
+    pipeline = [each for each in Path("/proc").glob("[0-9]*") if pipes and _is_in_our_group(int(each.name))]
+    handles = [list(_handles(process)) for process in pipeline]
+    while readers := [
+        each for each in handles if any(reads and _identity(facts) in pipes for facts, reads in each)
+    ]:
+        handles = [each for each in handles if each not in readers]
+        written = [facts for each in readers for facts, reads in each if not reads]
+        pipes = {_identity(facts) for facts in written if stat.S_ISFIFO(facts.st_mode)}
+        yield from written
+
+
+def _is_in_our_group(process: int) -> bool:
+    with contextlib.suppress(OSError):
+        return process != os.getpid() and os.getpgid(process) == os.getpgrp()
+    return False
+
+
+def _handles(process: Path) -> Iterator[tuple[os.stat_result, bool]]:
+    """Each open file, and whether it is open for reading."""
+    with contextlib.suppress(OSError):
+        for link in (process / "fd").iterdir():
+            with contextlib.suppress(OSError):
+                yield link.stat(), bool(link.lstat().st_mode & stat.S_IRUSR)
+
+
+def _identity(facts: os.stat_result) -> Identity:
+    return facts.st_dev, facts.st_ino

@@ -1,0 +1,53 @@
+"""The user's folder. Its runs take turns to read it and to write it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from loopwarden.workspace.store.folder import Contents, Folder
+from loopwarden.workspace.store.git import ShouldStop
+from loopwarden.workspace.store.layout import Layout
+from loopwarden.workspace.store.locking import turn
+from loopwarden.workspace.store.merging import merge
+from loopwarden.workspace.store.snapshots import Snapshots
+from loopwarden.workspace.store.writing import apply, write
+
+
+class Project:
+    def __init__(self, layout: Layout) -> None:
+        self.root, self.layout = layout.root, layout
+        self.snapshots = Snapshots(layout.root, layout.home)
+
+    def folder(self) -> Folder:
+        """To scan. Only a run that has the project alone may store or write it without a turn."""
+        return Folder(self.layout, self.snapshots, self.root, self.snapshots.path)
+
+    @contextlib.contextmanager
+    def turn(self, should_stop: ShouldStop | None = None) -> Iterator[Folder]:
+        with turn(self.snapshots.path, should_stop):
+            self.snapshots.prepare()
+            yield self.folder()
+
+
+class Delivery:
+    """A run's result, merged with the project as it is now. Make it and write it within one turn."""
+
+    def __init__(self, folder: Folder, shared: Contents, result: Contents) -> None:
+        self._folder, self._shared, self._result = folder, shared, result
+        snapshots = folder.snapshots
+        self._now = now = Contents(folder.take(shared.work).tree, folder.take_kept())
+        self.before = snapshots.joined(*now)
+        self.after, self.conflicts = merge(snapshots, shared.work, result.work, now.work)
+        self._kept = merge(snapshots, shared.kept, result.kept, now.kept, union=True)
+        self.changes_nothing = now == (self.after, self._kept.tree)
+
+    def write(self) -> Contents:
+        """Returns how much of the result the project now has. A file saved meanwhile is one more conflict."""
+        folder, snapshots = self._folder, self._folder.snapshots
+        self.conflicts += write(folder, self._now.work, self.after)
+        notes = self._kept.conflicts + apply(folder, snapshots.changes(self._now.kept, self._kept.tree))
+        return Contents(
+            snapshots.mix(self._result.work, self._shared.work, set(self.conflicts)),
+            snapshots.mix(self._result.kept, self._shared.kept, set(notes)),
+        )

@@ -1,0 +1,1 @@
+"""A run's versions afterwards: reading, restoring, committing and pruning them."""
