@@ -10,9 +10,10 @@ import pytest
 from loopwarden import Reason, UsageError, open_store
 from loopwarden.outside import Wrapper, wrap
 from loopwarden.testing import ManualClock
-from tests.outside.runs import RUN, STAND_IN, said, shell
-from tests.support.processes import cli
+from tests.outside.runs import COMMAND, RUN, STAND_IN, begin, said, shell
+from tests.support.processes import cli, finish, until
 from tests.support.provider import KEY, Answer, Provider
+from tests.workspace.jobs import sleeper
 
 BATCH = [sys.executable, str(Path(__file__).with_name("batch.py"))]
 ASK = [*STAND_IN, "Hello"]
@@ -192,3 +193,18 @@ def test_a_command_that_is_given_the_real_key_still_goes_through_the_gateway():
 def test_env_refuses_a_variable_that_is_not_set():
     with pytest.raises(UsageError, match="NO_SUCH_VARIABLE, which is not set"):
         wrap(["true"], env="NO_SUCH_VARIABLE")
+
+
+@pytest.mark.slow
+def test_the_temporary_folder_of_a_killed_run_is_removed_by_the_next(folder, tmp_path, monkeypatch):
+    (tmp_path / "t").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "t"))
+    sleep, sleeping = sleeper()
+    with Provider([shell(sleep)]) as server:
+        process = begin(server, folder, COMMAND, "--budget", "1")
+        until(sleeping)
+        process.kill()
+        finish(process)
+    assert list((tmp_path / "t").iterdir())
+    assert cli("wrap", "--", "true").returncode == 0
+    assert not list((tmp_path / "t").iterdir())
