@@ -54,6 +54,7 @@ class Reason(StrEnum):
     HANDOVER = "handover"
     STORE_FAILED = "store_failed"
     FOLDER_FAILED = "folder_failed"
+    WITHHELD = "withheld"
 
 
 @dataclass(frozen=True, slots=True)

@@ -24,7 +24,8 @@ from loopwarden.text import storable
 _PORT = 47821  # in the sandbox's own network, where only the model's servers could want it too
 FORWARDED = f"http://127.0.0.1:{_PORT}"
 _LONGEST_ARGUMENT = 120_000  # bytes; Linux takes 128 KiB
-_LEADS_ELSEWHERE = re.compile(r"ANTHROPIC_|OPENAI_|XDG_\w+_HOME")
+_LEADS_ELSEWHERE = "ANTHROPIC_|OPENAI_"
+_MOVES_THE_HOME = r"XDG_\w+_HOME"
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,32 +79,29 @@ class Launcher:
         gateway: Mapping[str, str],
         home: Path | None,
     ) -> Launch:
-        """With a `home` of its own, and the `gateway`'s variables in place of any that lead elsewhere."""
-        kept = {
-            name: value
-            for name, value in base.items()
-            if not (_LEADS_ELSEWHERE.match(name) or re.match(self.program.own_variables, name))
-        }
+        """With the `gateway`'s variables in place of any that lead elsewhere. A sandbox needs no `home`."""
+        elsewhere = [_LEADS_ELSEWHERE, self.program.own_variables, *([_MOVES_THE_HOME] if home else [])]
+        kept = {name: value for name, value in base.items() if not re.match("|".join(elsewhere), name)}
         options = next((self.program.gateway[each] for each in self.formats), Options())
         env = kept | dict(gateway) | unproxied(base) | ({"HOME": str(home)} if home else {})
         return self._launch(task, options, env, gateway)
 
     def with_own_login(self, task: Task, base: Mapping[str, str]) -> Launch:
-        """With the network, and with its own folders open to it. We do not look into them."""
+        """With the network, its login and its settings. We do not look into them."""
         login = self.program.login
         env = dict(base) | {name: os.environ[name] for name in login.variables if name in os.environ}
         launch = self._launch(task, Options(login.model if self.model[1] else ()), env, {})
         defined = {name: value for name, value in env.items() if value}
         named = (Path(os.path.expanduser(Template(each).safe_substitute(defined))) for each in login.places)
         places = [place.resolve() for place in named if place.is_absolute()]
-        for place in places:  # it could not make them itself, as the home is read-only in the sandbox
-            place.mkdir(0o700, parents=True, exist_ok=True)
-        config = [
-            file.resolve() for place in places for name in login.config if (file := place / name).exists()
-        ]
-        readable, writable = ({path: path for path in paths} for paths in (config, places))
+
+        def shown(names: tuple[str, ...]) -> dict[Path, Path]:
+            paths = (Path(os.path.normpath(place / name)) for place in places for name in names)
+            return {path: path for path in paths if path.exists()}
+
+        access = replace(launch.access, network=True, own=places)
         return replace(
-            launch, access=replace(launch.access, network=True, readable=readable, writable=writable)
+            launch, access=replace(access, readable=shown(login.config), writable=shown(login.files))
         )
 
     def _launch(self, task: Task, more: Options, env: dict[str, str], gateway: Mapping[str, str]) -> Launch:
@@ -128,16 +126,9 @@ class Launcher:
         return Launch([self.path, *_filled(words, values)], env, access, input=task.prompt)
 
     def _needed(self, arguments: tuple[str, ...]) -> list[str]:
-        """The paths that it is started from. One from npm needs the packages beside its own."""
-        real = os.path.realpath(self.path)
-        packages = re.match(r".*?/node_modules(?=/)", real)
+        """The paths that it is started from."""
         scripts = [word for word in arguments if "/" in word and os.path.isfile(self.root / word)]
-        return [
-            self.path,
-            real,
-            *(str(self.root / each) for each in scripts),
-            *([packages[0]] if packages else []),
-        ]
+        return [self.path, *(os.path.normpath(self.root / each) for each in scripts)]
 
 
 def find_program(name: str, folder: Path) -> str:

@@ -31,11 +31,13 @@ class Login:
     model: tuple[str, ...] = ()
     """The words that choose a model."""
     places: tuple[str, ...] = ()
-    """Where it keeps the login and its conversations. It must be able to write there."""
+    """Where it keeps its files. In the sandbox each is the run's own, and has only what is named below."""
+    files: tuple[str, ...] = ()
+    """The login itself, from each of those places. It must be able to write a renewed one."""
     config: tuple[str, ...] = ()
-    """Files and folders, from each of those places, that can make it run commands. They stay read-only."""
+    """The user's settings, from each of those places. They are read-only."""
     variables: tuple[str, ...] = ()
-    """Secrets that are part of the login."""
+    """Secrets that are part of the login, and variables that move its places."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +99,7 @@ _CLAUDE = Program(
     login=Login(
         model=("--model", "$model"),
         places=("~/.claude", "$CLAUDE_CONFIG_DIR"),
+        files=(".credentials.json",),
         config=(
             "../.claude.json",
             ".claude.json",
@@ -108,7 +111,7 @@ _CLAUDE = Program(
             "commands",
             "CLAUDE.md",
         ),
-        variables=("CLAUDE_CODE_OAUTH_TOKEN",),
+        variables=("CLAUDE_CODE_OAUTH_TOKEN", "CLAUDE_CONFIG_DIR"),
     ),
     own_variables=r"CLAUDE_CODE_USE_|CLAUDE_CONFIG_DIR|CLAUDECODE",
     start_seconds=30,
@@ -143,7 +146,9 @@ _CODEX = Program(
     login=Login(
         model=("--model", "$model"),
         places=("~/.codex", "$CODEX_HOME"),
+        files=("auth.json",),
         config=("config.toml", "hooks.json", "rules", "AGENTS.md"),
+        variables=("CODEX_HOME",),
     ),
     own_variables=r"CODEX_",
     start_seconds=30,
@@ -181,9 +186,10 @@ _OPENCODE = Program(
     login=Login(
         model=("--model", "$provider/$model"),
         places=(
-            *("~/.local/share/opencode", "~/.local/state/opencode", "~/.config/opencode"),
-            *("$XDG_DATA_HOME/opencode", "$XDG_STATE_HOME/opencode", "$XDG_CONFIG_HOME/opencode"),
+            *("~/.local/share/opencode", "~/.config/opencode"),
+            *("$XDG_DATA_HOME/opencode", "$XDG_CONFIG_HOME/opencode"),
         ),
+        files=("auth.json",),
         config=("opencode.json", "opencode.jsonc", "plugin", "plugins", "tool", "tools", "AGENTS.md"),
     ),
     own_variables=r"OPENCODE_",

@@ -103,7 +103,7 @@ class Commands:
         """Whether commands see the project's own folder there, and not a copy of it."""
         return self._sandbox is not None and self._sandbox.shows_through(layer)
 
-    def withheld(self, command: str, ran: Ran) -> list[str]:
+    def lacks(self, command: str, ran: Ran) -> list[withheld.Lack]:
         """What this failed command seems to have lacked, each with the flag that would give it."""
         settings, output = self._settings, f"{ran.output}\n{ran.errors}"
         unset = available(self._project).keys() - self.env.keys() - {"PWD", "OLDPWD", "SHLVL", "_"}

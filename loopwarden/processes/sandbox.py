@@ -19,6 +19,7 @@ from loopwarden.processes import bubblewrap, toolchains
 from loopwarden.processes.bubblewrap import Mount
 from loopwarden.processes.layers import MOST_OF_A_CACHE, MOST_OF_A_PROJECT, NOTHING, Layer, Layers, Way
 from loopwarden.processes.mounts import Mounts
+from loopwarden.processes.outer import installed_folders, outer_mounts
 from loopwarden.processes.paths import links_on_the_way, name_for, real, steps
 from loopwarden.processes.ports import forwarding, relay
 from loopwarden.processes.tool_settings import tool_settings
@@ -62,6 +63,8 @@ class View:
     readable: Mapping[Path, Path] = field(default_factory=dict)
     """Each place in the sandbox, with the file or folder to show there."""
     writable: Mapping[Path, Path] = field(default_factory=dict)
+    top: Path | None = None
+    """The top of the repository around the project, if that is to be shown too."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,6 +146,11 @@ class Sandbox:
             self._own_home.chmod(stat.S_IRWXU)
             mounts.clear_the_ways([self._state])
             options = ["--remount-ro", "/", "--chdir", str(self._project), "--setenv", "TMPDIR", str(_TMP)]
+            options += [
+                "--setenv",
+                "GIT_DISCOVERY_ACROSS_FILESYSTEM",
+                "1",
+            ]  # `.git` may be above the copy
             options += ["--share-net"] if network else self._offline
             yield [*bubblewrap.command(self._project, mounts, options), *forwarder]
 
@@ -154,9 +162,11 @@ class Sandbox:
             if folder not in mounts and folder != Path("/"):
                 mounts[folder] = Mount("bind", self._own(folder))
         mounts[self._project] = Mount("bind", self._copy)
+        if outermost := self._view.top:
+            mounts |= outer_mounts(outermost, self._project, self._state / "locks", self._hidden)
         # Tools look for their settings in the folders above a project, so nothing may last there.
-        top = mounts.around(self._project)
-        if top in mounts and (first := steps(top, self._project)[0]) != self._project:
+        around = mounts.around(outermost := outermost or self._project)
+        if around in mounts and (first := steps(around, outermost)[0]) != outermost:
             mounts[first] = Mount("tmpfs")
         self._show(mounts, self._shown)
         self._show_opened(mounts)
@@ -225,11 +235,10 @@ class Sandbox:
         named = _NAMED_PATH.findall(f"{self._settings.until} {self._settings.score}")
         programs = [os.path.normpath(self._project / os.path.expanduser(each)) for each in named]
         needed = toolchains.needed(env, Path.home(), programs)
-        for name in self._view.layers:
-            needed |= dict.fromkeys(
-                toolchains.interpreter_of(self._project / name, self._home), Kind.READ_ONLY
-            )
-        return needed
+        outer = installed_folders(self._view.top, self._project) if self._view.top else []
+        for folder in (*outer, *(self._project / name for name in self._view.layers)):
+            needed |= dict.fromkeys(toolchains.interpreter_of(folder, self._home), Kind.READ_ONLY)
+        return needed | dict.fromkeys(outer, Kind.ENVIRONMENT)
 
     def _system(self) -> Iterator[Path]:
         """A project in /opt may have others beside it."""

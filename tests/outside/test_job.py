@@ -82,6 +82,8 @@ def test_the_program_has_a_home_of_its_own_and_nothing_that_leads_elsewhere(fold
     with Provider([shell("touch ~/mine && env"), "Done."]) as server:
         work(server, folder, budget=1, sandbox=sandbox)
     seen = dict(re.findall(r"(?m)^(\w+)=(.*)", server.requests[1].results[0]))
+    if sandbox == "on":  # there it leads to a folder of the run's own, as it does for the check
+        assert seen.pop("XDG_CONFIG_HOME") == "/nowhere"
     assert seen["TZ"] == "kept" and not seen.keys() & elsewhere.keys() and KEY not in seen.values()
     assert not os.listdir(os.environ["HOME"])
 

@@ -13,6 +13,7 @@ from loopwarden.workspace import report
 from tests.outside.runs import RUN, events, install
 from tests.support.processes import cli
 from tests.support.provider import Provider
+from tests.workspace.jobs import contents, fill
 
 pytestmark = pytest.mark.usefixtures("programs")
 STARTED = {"type": "system", "subtype": "init", "session_id": "its-id"}
@@ -38,19 +39,48 @@ def test_it_has_its_login_and_the_network_but_no_key_and_cannot_change_its_confi
 ):
     monkeypatch.setenv("CLAUDE_CODE_OAUTH_TOKEN", "made-up-token")
     (own := Path.home() / ".claude").mkdir()
-    (own / "login").write_text("made-up-login\n")
+    (own / ".credentials.json").write_text("made-up-login\n")
     (own / "settings.json").write_text("{}")
     with Provider([]) as server:
         script = f"""#!/bin/bash
-            cat ~/.claude/login > found; echo refreshed > ~/.claude/login; echo hook > ~/.claude/settings.json
+            cat ~/.claude/.credentials.json > found; echo refreshed > ~/.claude/.credentials.json
+            echo hook > ~/.claude/settings.json
             : > /dev/tcp/{server.url.split("/")[2].replace(":", "/")} && echo reached >> found
             echo "$CLAUDE_CODE_OAUTH_TOKEN $ANTHROPIC_API_KEY $ANTHROPIC_BASE_URL" >> found
         """
         install(programs, "claude", script + prints(DONE))
-        done = work(folder, until='! cat $HOME/.claude/login && test -z "$CLAUDE_CODE_OAUTH_TOKEN"')
+        done = work(
+            folder, until='! cat $HOME/.claude/.credentials.json && test -z "$CLAUDE_CODE_OAUTH_TOKEN"'
+        )
     assert (done.stop_reason, done.content) == (Reason.COMPLETED, "Done.")
     assert (folder / "found").read_text().split() == ["made-up-login", "reached", "made-up-token"]
-    assert ((own / "login").read_text(), (own / "settings.json").read_text()) == ("refreshed\n", "{}")
+    assert ((own / ".credentials.json").read_text(), (own / "settings.json").read_text()) == (
+        "refreshed\n",
+        "{}",
+    )
+
+
+@pytest.mark.parametrize(
+    ("agent", "place", "variable"),
+    [("claude", ".claude", ""), ("codex", ".codex", ""), ("claude", "../moved", "CLAUDE_CONFIG_DIR")],
+)
+def test_nothing_that_it_would_run_or_obey_later_is_left_in_the_users_home(
+    folder, programs, bubblewrap, monkeypatch, agent, place, variable
+):
+    own = (Path.home() / place).resolve()
+    fill(own, {".credentials.json": "login", "auth.json": "login", "projects/other/history": "private"})
+    if variable:
+        monkeypatch.setenv(variable, str(own))
+    before = contents(own), contents(Path.home())
+    script = f"""#!/bin/sh -e
+        cat {own}/.credentials.json {own}/auth.json {own}/projects/other/history > found || true
+        mkdir {own}/plugins
+        for file in {own}/settings.json {own}/plugins/x ~/.bashrc; do echo hook > $file; done
+    """
+    install(programs, agent, script)
+    assert work(folder, agent + " {prompt}", until="test -s found").stop_reason is Reason.COMPLETED
+    assert (folder / "found").read_text() == "login"
+    assert (contents(own), contents(Path.home())) == before
 
 
 def test_the_report_does_not_call_it_free(folder, programs, home):

@@ -11,10 +11,11 @@ import pytest
 
 from loopwarden import Reason, open_store
 from tests.outside.runs import RUN, begin, events, result, run, said
+from tests.support import toolchains
 from tests.support.processes import cli, finish, until
 from tests.support.provider import KEY, Answer, Provider
 from tests.test_readme import command_in
-from tests.workspace.jobs import fill, sleeper
+from tests.workspace.jobs import contents, fill, sleeper
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("real")]
 both = pytest.mark.parametrize("program", ["claude", "codex"])
@@ -77,6 +78,33 @@ def test_the_readmes_command_works_as_written(folder, tmp_path, monkeypatch):
         done = cli(*words, "--json", cwd=folder, env={"LOOPWARDEN_BASE_URL": server.url})
     assert done.returncode == 0, done.stderr
     assert "claude" in words and json.loads(done.stdout)["cost"] > 0
+
+
+def test_the_readmes_job_mends_a_real_project_and_installs_a_package_on_the_way(folder, monkeypatch):
+    """The install is editable, so a copy at another path would test the user's broken code."""
+    toolchains.require()
+    toolchains.use_local_wheels(monkeypatch)
+    toolchains.cachetools(folder)
+    source = folder / "src/cachetools/keys.py"
+    sound = f"{source.read_text()}\nimport six\n"
+    source.write_text(sound.replace("map(type, args)", "map(bool, args)"))
+    installed = contents(folder / ".venv")
+    monkeypatch.setenv("PATH", str(folder / ".venv/bin"), prepend=":")
+    monkeypatch.setenv("LOOPWARDEN_HOME", "")
+    mend = "sed -i 's/map(bool, args)/map(type, args)/' src/cachetools/keys.py"
+    commands = ["pip install six", "pytest -q | tail -1", f"{mend} && git commit -am Mend"]
+
+    def script(seen):
+        return shell(seen, commands[len(seen.results)]) if len(seen.results) < len(commands) else "Mended."
+
+    with Provider(script) as server:
+        words = shlex.split(command_in("README.md", "--agent").replace("\\\n", ""))[1:]
+        done = cli(*words, "--json", cwd=folder, env={"LOOPWARDEN_BASE_URL": server.url})
+    assert done.returncode == 0, done.stderr
+    installing, failing, _ = server.requests[-1].results
+    assert "Successfully installed six" in installing and " failed, " in failing
+    assert (source.read_text(), contents(folder / ".venv")) == (sound, installed)
+    assert ".venv" in json.loads(done.stdout)["handover"]
 
 
 @each

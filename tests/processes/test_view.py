@@ -204,16 +204,23 @@ def test_a_failed_check_is_told_which_flag_gives_what_it_lacked(machine, service
         f": > /dev/tcp/127.0.0.1/{services[0]}": f"--allow-port {services[0]}",
     }
     for command, cure in cures.items():
-        (said,) = machine.commands.withheld(command, machine.run(command, check=True))
-        assert said.endswith(cure)
+        (said,) = machine.commands.lacks(command, machine.run(command, check=True))
+        assert said.text.endswith(cure) and said.is_named
 
 
-@pytest.mark.parametrize("command", ["cat absent ~/absent /etc/absent", "echo DATABASE ~/data; false"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "cat absent ~/absent /etc/absent",
+        "echo DATABASE ~/data; false",
+        "echo SKIPPED: DATABASE is not set; false",
+    ],
+)
 def test_a_check_that_fails_by_itself_is_not_blamed_on_the_sandbox(machine, monkeypatch, command):
     fill(machine.home, {"data/rows.csv": ""})
     monkeypatch.setenv("DATABASE", "x")
     machine.session()
-    assert machine.commands.withheld(command, machine.run(command, check=True)) == []
+    assert machine.commands.lacks(command, machine.run(command, check=True)) == []
 
 
 def test_a_command_that_takes_too_much_scratch_space_is_stopped(machine, monkeypatch):

@@ -17,6 +17,7 @@ from loopwarden.processes import Commands, Launch, Ran, View, remove_tree
 from loopwarden.workspace.blocking import blocking
 from loopwarden.workspace.copies.copy import Copy
 from loopwarden.workspace.copies.ignored import private_in_ignored_folders
+from loopwarden.workspace.copies.outer import outer_repository
 from loopwarden.workspace.progress import Stage
 from loopwarden.workspace.record import Changed, Delivered, Undone
 from loopwarden.workspace.store.git import ShouldStop
@@ -87,12 +88,19 @@ class InPlace(Copy):
         repositories = [path for path in listing.private if os.path.basename(path) == ".git"]
         private = {*listing.private, *private_in_ignored_folders(self.layout, listing), *outputs}
         settings = (f"{path}/config" for path in repositories)  # a remote's address may hold a token
+        top, private_outside = outer_repository(root)
         return View(
             root,
             root,
             self.own / "layers",
-            hidden=[self.layout.home, *private.difference(repositories, rules.environments), *settings],
+            hidden=[
+                self.layout.home,
+                *private.difference(repositories, rules.environments),
+                *settings,
+                *private_outside,
+            ],
             read_only=[CONFIG, *repositories, *rules.environments, *rules.fixed],
+            top=top,
         )
 
     def _adopt_edits(self, should_stop: ShouldStop) -> None:

@@ -15,6 +15,7 @@ from loopwarden.workspace.blocking import blocking
 from loopwarden.workspace.copies.copy import Copy, Terms
 from loopwarden.workspace.copies.handover import HandOver
 from loopwarden.workspace.copies.ignored import Ignored
+from loopwarden.workspace.copies.outer import outer_repository
 from loopwarden.workspace.copies.own_repository import own_repository
 from loopwarden.workspace.progress import Progress, Stage
 from loopwarden.workspace.record import Changed
@@ -101,8 +102,6 @@ class PrivateCopy(Copy):
             with self._ignored.brought_from(found):
                 view = self._view(found) if terms.sandboxed else None
                 self.commands = Commands(root, terms.options, view, self.opened.path)
-            # In a subfolder of a repository, the copy and the `.git` above it are mounts of their own.
-            self.commands.env["GIT_DISCOVERY_ACROSS_FILESYSTEM"] = "1"
         return is_new
 
     def _make(self, should_stop: ShouldStop) -> None:
@@ -121,15 +120,17 @@ class PrivateCopy(Copy):
     def _view(self, found: Listing) -> View:
         root, own, ignored = self.project.root, self.own, self._ignored
         readable, writable = own_repository(root, self.opened.rules.head, own / "git", found.private)
+        top, private_outside = outer_repository(root)
         return View(
             root,
             self.folder.path,
             own / "layers",
             layers=ignored.layers,
-            hidden=[self.layout.home, *ignored.hidden],
+            hidden=[self.layout.home, *ignored.hidden, *private_outside],
             read_only=[CONFIG],
             readable=readable | {root / path: root / path for path in ignored.read_only},
             writable=writable,
+            top=top,
         )
 
     def _merge_edits(self, should_stop: ShouldStop) -> Changed | None:

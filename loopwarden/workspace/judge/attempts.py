@@ -11,7 +11,8 @@ import shutil
 from collections import deque
 from dataclasses import replace
 
-from loopwarden.controller import Context
+from loopwarden.controller import Context, Wait
+from loopwarden.journal import Reason
 from loopwarden.journal import events as ev
 from loopwarden.log import log
 from loopwarden.optimise.acceptance import Acceptance, Judging, Verdict
@@ -51,6 +52,8 @@ class Judge:
             log(logging.WARNING, "no_score_yet", output=base.output[-250:])
         if not self._ctx.cycle:
             self._ctx.record(ev.Told(outcomes.at_the_start(base, optimising=progress.optimising)))
+        if withheld := self._checks.withheld:
+            raise Wait(Reason.WITHHELD, f"{withheld}. Start a new run with that, or resume without it")
 
     async def attempt(self, idea: str) -> None:
         """Measure the worker's changes, or go on doing so, and record the verdict."""

@@ -23,6 +23,8 @@ class Checks:
         self._copy, self._options, self._longest_output = copy, options, longest_output
         self.passing = True if options.until else None
         """The `passed` of a version that has not failed."""
+        self.withheld = ""
+        """If the first measurement failed for something that the sandbox withholds, what to do about it."""
 
     async def measure(self, *, starting: bool = False, checked: bool = False) -> Measurement:
         """If this version has just been `checked`, only the score is taken."""
@@ -47,10 +49,7 @@ class Checks:
         # The command runs the model's code, which can rewrite a test as well as the model can.
         altered = [change.path for change in await self._copy.snapshot("check") if change.status != "A"]
         if starting and ran.status != 0:
-            for lack in await blocking(self._copy.commands.withheld, command, ran):
-                log(logging.WARNING, "withheld", note=f"the {what} fails: {lack}")
-        if starting and ran.status in CANNOT_START:
-            raise UsageError(f"the {what} command cannot start: {brief(ran.shown(400), 500)}")
+            await self._look_for_a_cause(command, what, ran)
         if starting and altered:  # it would do so each time, and no attempt could ever count
             raise UsageError(
                 f"the {what} command changes protected files: {listed(altered)}; "
@@ -60,3 +59,14 @@ class Checks:
             remark = f"It does not count, since it changed protected files: {listed(altered)}."
             return dataclasses.replace(ran, status=ran.status or None, remark=remark)
         return ran
+
+    async def _look_for_a_cause(self, command: str, what: str, ran: Ran) -> None:
+        """The user's own version fails. That is usual, unless the command lacks something that they have."""
+        lacks = await blocking(self._copy.commands.lacks, command, ran)
+        if ran.status in CANNOT_START:
+            causes = [brief(ran.shown(400), 500), *(lack.text for lack in lacks)]
+            raise UsageError(f"the {what} command cannot start: {'; '.join(causes)}")
+        if named := [lack.text for lack in lacks if lack.is_named]:
+            self.withheld = f"the {what} fails before any work: {'; '.join(named)}"
+        for likely in (lack.text for lack in lacks if not lack.is_named):
+            log(logging.WARNING, "withheld", note=f"the {what} fails, perhaps since {likely}")

@@ -128,11 +128,7 @@ class Layout:
 
     def is_made_by_tools(self, folder: str) -> bool:
         """Whether it is a cache, or holds installed packages."""
-        return (
-            is_cache(folder)
-            or folder.rpartition("/")[2] in _ENVIRONMENTS
-            or folder in self.rules.environments
-        )
+        return is_named_by_tools(folder) or folder in self.rules.environments
 
     def classify(self, path: str, shape: Shape) -> Kind:
         parent, _, name = path.rpartition("/")
@@ -172,6 +168,15 @@ def holds_secrets(path: str) -> bool:
     """Whether a file that git does not track is where people keep keys, to go by its name or its folder's."""
     *folders, name = path.split("/")
     return bool(_SECRET_FILE.fullmatch(name)) or any(map(_SECRET_FOLDER.fullmatch, folders))
+
+
+def is_never_shown(path: str) -> bool:
+    """The same, or whether it has a name that is private even in a project that tracks it."""
+    return holds_secrets(path) or bool(_ALWAYS_PRIVATE.fullmatch(path.rpartition("/")[2]))
+
+
+def is_named_by_tools(folder: str) -> bool:
+    return is_cache(folder) or folder.rpartition("/")[2] in _ENVIRONMENTS
 
 
 def is_cache(folder: str) -> bool:
