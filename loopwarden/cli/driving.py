@@ -18,22 +18,23 @@ from loopwarden.agent import Agent, Setup
 from loopwarden.amounts import show_seconds
 from loopwarden.cli.output import note, report, stdout_set_aside
 from loopwarden.cli.progress import live_status, log_to_stderr
+from loopwarden.concurrency import run_sync
 from loopwarden.controller import Context
 from loopwarden.controller.driver import pause_grace
 from loopwarden.errors import UsageError
 from loopwarden.journal import Reason, Result
+from loopwarden.launch import Ready
 
 
-def drive(
-    agent: Agent, begin: Callable[[], Result], *, as_json: bool, verbose: bool, home: str | None
-) -> int:
+def drive(ready: Ready, *, as_json: bool, verbose: bool, home: str | None) -> int:
     """Run until the end, or until a question that nobody is here to answer. Returns the exit status."""
     log_to_stderr(verbose=verbose)
+    agent = ready.runner
     passing = agent.has_own_output and not as_json
     agent.extensions.append(partial(_progress, status_line=sys.stderr.isatty() and not agent.has_own_output))
     output = contextlib.nullcontext if passing else stdout_set_aside
     with _signals_pause(agent), output():
-        result = begin()
+        result = run_sync(ready.go())
     while result.question and _on_terminal() and _settled(agent, result):
         with _signals_pause(agent), output():
             result = agent.resume(result.run_id)

@@ -15,7 +15,7 @@ from loopwarden.amounts import seconds, show_dollars
 from loopwarden.cli.options import HomeDir, Json, RunId
 from loopwarden.cli.output import note, say, say_json, say_table
 from loopwarden.errors import UsageError
-from loopwarden.summary import next_commands, totals
+from loopwarden.report.summary import next_commands, totals
 from loopwarden.text import brief, counted
 
 if TYPE_CHECKING:
@@ -103,7 +103,7 @@ def show(
 
 def _last_steps(store: Store, run_id: str, first: int) -> list[str]:
     """A line for each thing that happened."""
-    from loopwarden.timeline import describe, read_steps
+    from loopwarden.report.timeline import describe, read_steps
 
     lines: list[str] = []
     for step in read_steps(store, run_id, first):

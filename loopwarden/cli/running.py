@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -36,14 +35,14 @@ def run(
     verbose: Verbose = False,
 ) -> int:
     """Work on a goal until it is done, stopped or parked."""
-    from loopwarden import service
+    from loopwarden import launch
     from loopwarden.cli.driving import drive
     from loopwarden.config import load
 
     text = read_goal(goal, goal_file)
     with stdout_set_aside():
-        agent = service.build(load(flags, config), home=home)
-    return drive(agent, lambda: agent.run(text, run_id=run_id), as_json=as_json, verbose=verbose, home=home)
+        ready = launch.starting(load(flags, config), text, home=home, run_id=run_id)
+    return drive(ready, as_json=as_json, verbose=verbose, home=home)
 
 
 @setting_flags(
@@ -70,16 +69,14 @@ def wrap(
     It gets a local gateway in ANTHROPIC_BASE_URL and OPENAI_BASE_URL, with throwaway keys. It is not
     sandboxed, so a program with its own network and keys can go round the cap.
     """
-    from loopwarden import service
+    from loopwarden import launch
     from loopwarden.cli.driving import drive
     from loopwarden.config import load
 
     loaded = load(flags, config)  # the file may also describe a job, which is not for this command
     settings = Settings().updated({name: getattr(loaded, name) for name in WRAP_SETTINGS})
-    agent = service.wrapper(command, settings, home=home)
-    return drive(
-        agent, partial(agent.run, agent.goal, run_id=run_id), as_json=as_json, verbose=verbose, home=home
-    )
+    ready = launch.wrapping(command, settings, home=home, run_id=run_id)
+    return drive(ready, as_json=as_json, verbose=verbose, home=home)
 
 
 @setting_flags()
@@ -93,11 +90,11 @@ def dry_run(
     as_json: Json = False,
 ) -> int:
     """Show the calls that the model would make first, and run none."""
-    from loopwarden import service
+    from loopwarden import launch
     from loopwarden.config import load
 
     with stdout_set_aside():
-        plan = service.build(load(flags, config), home=home).dry_run(read_goal(goal, goal_file))
+        plan = launch.build(load(flags, config), home=home).dry_run(read_goal(goal, goal_file))
     if plan.result.stop_reason != "dry_run":
         return report(plan.result, as_json=as_json, home=home)
     if as_json:
@@ -127,7 +124,7 @@ def resume(
 
     A setting that is given here changes for the rest of the run.
     """
-    from loopwarden import open_store, service
+    from loopwarden import launch, open_store
     from loopwarden.cli.driving import drive
 
     store = open_store(home, create=False)
@@ -143,9 +140,8 @@ def resume(
         return report(resume_on_workers(store, run_id, flags), as_json=as_json, home=home)
     flags = _enter_folder(store.spec(run_id), flags)
     with stdout_set_aside():
-        agent = service.rebuild(run_id, home=store, **_secrets(store.spec(run_id), flags) | flags)
-    begin = partial(agent.resume, run_id, say=words, **flags)
-    return drive(agent, begin, as_json=as_json, verbose=verbose, home=home)
+        ready = launch.resuming(store, run_id, _own_settings(), flags, words)
+    return drive(ready, as_json=as_json, verbose=verbose, home=home)
 
 
 @setting_flags()
@@ -167,39 +163,34 @@ def continue_(
 
     Without --budget, it gets what was left of the old run's.
     """
-    from loopwarden import open_store, service
+    from loopwarden import launch, open_store
     from loopwarden.cli.driving import drive
 
     store = open_store(home, create=False)
     flags = _enter_folder(store.spec(source), flags)
     with stdout_set_aside():
-        agent = service.successor(source, home=store, **_secrets(store.spec(source), flags) | flags)
-    budget = agent.settings.budget if "budget" in flags else None
-    return drive(
-        agent,
-        lambda: agent.continue_from(source, say=words, budget=budget, run_id=run_id, from_step=from_step),
-        as_json=as_json,
-        verbose=verbose,
-        home=home,
-    )
+        ready = launch.continuing(
+            store, source, _own_settings(), flags, say=words, run_id=run_id, from_step=from_step
+        )
+    return drive(ready, as_json=as_json, verbose=verbose, home=home)
 
 
-def _secrets(spec: RunSpec, flags: dict[str, Any]) -> dict[str, Any]:
+def _own_settings() -> Settings:
     """Secret URLs and headers are not stored, so they come from the environment or the config file again."""
-    from loopwarden import config, service
+    from loopwarden import config
 
     with contextlib.suppress(UsageError):  # a mistake in another key must not keep a run from going on
-        return service.restored_secrets(spec, config.load({}), flags.get("model"))
-    return {}
+        return config.load({})
+    return Settings()
 
 
 def _enter_folder(spec: RunSpec, flags: dict[str, Any]) -> dict[str, Any]:
     """Move to the folder that the run's tools work in. Returns the flags, with paths as they were meant."""
-    from loopwarden import config, service
+    from loopwarden import config, launch
 
     paths: dict[str, Any] = {name: flags[name] for name in ("tools", "mcp", "workspace") if name in flags}
-    typed = service.absolute(Settings().updated(paths))
-    if folder := service.other_folder(spec):
+    typed = launch.absolute(Settings().updated(paths))
+    if folder := launch.other_folder(spec):
         os.chdir(folder)
         config.load_dotenv(folder / config.FILE)
     return flags | {name: getattr(typed, name) for name in paths}

@@ -43,7 +43,7 @@ def serve(
     """
     require("starlette", "web")
     require("uvicorn", "web")
-    from loopwarden import service
+    from loopwarden import launch
     from loopwarden.cli.progress import log_to_stderr
     from loopwarden.config import load
     from loopwarden.web.server import Server, listen
@@ -58,7 +58,7 @@ def serve(
     if not re.fullmatch("[!-~]*", chosen):
         raise UsageError("LOOPWARDEN_TOKEN goes in a header, so it must be ASCII with no spaces")
     token = chosen or secrets.token_urlsafe(24)
-    store = service.build(settings, home=home).store  # bad settings are refused now, not at the first run
+    store = launch.build(settings, home=home).store  # bad settings are refused now, not at the first run
     server = Server(RunService(settings, store, home), token=token, hosts=[host, *(allow_host or ())])
     for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises them again once it has stopped
         signal.signal(number, server.handle_exit)

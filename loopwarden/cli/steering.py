@@ -11,7 +11,7 @@ import typer
 import loopwarden
 from loopwarden.cli.options import HomeDir, Json, RunId
 from loopwarden.cli.output import note, say_json
-from loopwarden.summary import next_commands
+from loopwarden.report.summary import next_commands
 
 if TYPE_CHECKING:
     from loopwarden.journal import Result, RunInfo, Store
@@ -68,12 +68,12 @@ def cancel(
     as_json: Json = False,
 ) -> None:
     """End a run for good."""
-    from loopwarden import service
+    from loopwarden import launch
     from loopwarden.cli.progress import log_to_stderr
 
     log_to_stderr(verbose=False, steps=False)  # for a warning, such as that its folder was left as it is
     store = loopwarden.open_store(home, create=False)
-    service.cancel(run_id, home=store, force=force)
+    launch.cancel(run_id, home=store, force=force)
     _tell(store, _when_served(store, run_id), "cancel asked for", as_json, home)
 
 

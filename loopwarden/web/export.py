@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from loopwarden.journal import Store
+from loopwarden.report.timeline import describe, read_steps
 from loopwarden.text import brief
-from loopwarden.timeline import describe, read_steps
 from loopwarden.web import views
 from loopwarden.web.standing import Follower
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Iterator
 from decimal import Decimal
 from functools import partial
 from typing import Any, Literal
 from weakref import WeakValueDictionary
 
-from loopwarden import service
+from loopwarden import launch
 from loopwarden.agent import Agent, Setup
 from loopwarden.amounts import Amount, count, dollars
 from loopwarden.budget import Unit
@@ -82,8 +82,8 @@ class RunService:
         if budget is not None:
             settings = settings.updated({"budget": self._allowed(budget, Unit(settings.budget_unit))})
         with _not_the_requests_fault():
-            agent = await offload(partial(service.build, settings, home=self.store))
-            return await self._drive(agent, partial(agent.arun, goal, run_id=run_id))
+            prepare = partial(launch.starting, settings, goal, home=self.store, run_id=run_id)
+            return await self._drive(await offload(prepare))
 
     async def run(self, goal: str, mode: Mode, budget: Amount | None) -> Result:
         _, drive = await self._start(goal, mode, budget)
@@ -99,12 +99,10 @@ class RunService:
             await offload(partial(self.store.request, run_id, None))  # its workers take it up
             return
         with _not_the_requests_fault():
-            if service.other_folder(spec) and not self.closing:  # a process has only one working folder
+            if launch.other_folder(spec) and not self.closing:  # a process has only one working folder
                 await self._apart.resume(run_id)
                 return
-            secrets = service.restored_secrets(spec, self.settings)
-            agent = await offload(partial(service.rebuild, run_id, home=self.store, **secrets))
-            await self._drive(agent, partial(agent.aresume, run_id))
+            await self._drive(await offload(partial(launch.resuming, self.store, run_id, self.settings, {})))
 
     async def answer(self, run_id: str, *, approved: bool, budget: Amount | None, key: str | None) -> str:
         """Answer a run's question and go on with it. Returns why this server could not go on, if so.
@@ -156,7 +154,7 @@ class RunService:
 
     async def cancel(self, run_id: str) -> None:
         await self._open_run(run_id)
-        await offload(partial(service.cancel, run_id, home=self.store))
+        await offload(partial(launch.cancel, run_id, home=self.store))
 
     async def close(self) -> None:
         """Park every run that is being driven here."""
@@ -191,9 +189,7 @@ class RunService:
             raise Conflict(f"run {run_id} is a sub-agent; steer its parent, {info.parent}")
         return info
 
-    async def _drive(
-        self, agent: Agent, begin: Callable[[], Coroutine[Any, Any, Result]]
-    ) -> tuple[str, Drive]:
+    async def _drive(self, ready: launch.Ready) -> tuple[str, Drive]:
         if self.closing:
             raise Conflict("the server is shutting down")
         opened: asyncio.Future[str] = asyncio.get_running_loop().create_future()
@@ -207,9 +203,9 @@ class RunService:
             setup.controller.on_open(tell)
             yield
 
-        agent.extensions.insert(0, tell_when_open)  # ahead of slow openings, such as a first check
-        task = asyncio.create_task(begin())
-        self._driving[task] = agent
+        ready.runner.extensions.insert(0, tell_when_open)  # ahead of slow openings, such as a first check
+        task = asyncio.create_task(ready.go())
+        self._driving[task] = ready.runner
         task.add_done_callback(self._forget)
         either: list[asyncio.Future[Any]] = [opened, task]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)

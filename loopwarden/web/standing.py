@@ -9,8 +9,8 @@ from loopwarden.fsm import TABLE
 from loopwarden.journal import Question, RunInfo, Store
 from loopwarden.journal.codec import plain
 from loopwarden.models import demo
-from loopwarden.summary import only_in_code
-from loopwarden.timeline import Timeline
+from loopwarden.report.summary import only_in_code
+from loopwarden.report.timeline import Timeline
 
 CHILDREN_A_PAGE = 50
 

@@ -11,7 +11,7 @@ from loopwarden import workspace
 from loopwarden.journal import Entry, Store
 from loopwarden.journal.database import FORMAT
 from loopwarden.journal.events import Reconfigured, Started
-from loopwarden.timeline import describe, read_steps
+from loopwarden.report.timeline import describe, read_steps
 
 _MARKDOWN = MarkdownIt("zero").enable(
     ["heading", "list", "table", "fence", "blockquote", "backticks", "emphasis", "escape", "entity"]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from loopwarden import Agent, Controller, open_store, service, tool
+from loopwarden import Agent, Controller, launch, open_store, tool
 from loopwarden.controller import notifier
 from loopwarden.errors import UsageError
 from loopwarden.testing import ManualClock, ScriptedModel
@@ -76,7 +76,7 @@ def test_a_url_in_a_variable_lasts_and_stays_out_of_the_record(hook, monkeypatch
     with Provider([("look", {}), EMPTY]) as server:
         look = tool(lambda: hook.url, name="look")
         Agent(server.model(), [look], notify="${HOOK}").run("go", run_id="r")
-    service.cancel("r")
+    launch.cancel("r")
     assert [post["message"].split("\n")[0] for post in hook.posts] == [
         "Run r parked (no_credit)",
         "Run r stopped (cancelled)",

@@ -7,7 +7,7 @@ from email.utils import formatdate
 
 import pytest
 
-from loopwarden import Agent, Controller, open_store, service
+from loopwarden import Agent, Controller, launch, open_store
 from loopwarden.errors import UsageError
 from loopwarden.models import HttpModel, Price
 from loopwarden.models.resets import reset_of
@@ -114,7 +114,7 @@ def test_a_workspace_run_waits_six_hours_unless_it_names_its_retries(clock, tmp_
     with Provider(lambda seen: DOWN) as server:
         if built:
             where = {"model": "compatible:test", "base_url": server.url, "workspace": tmp_path}
-            agent = service.build(Settings().updated(Settings(**where, **named).to_dict()))
+            agent = launch.build(Settings().updated(Settings(**where, **named).to_dict()))
             agent.clock = clock
         else:
             agent = Agent(server.model(), extensions=[Workspace(tmp_path)], clock=clock, **named)

@@ -1,11 +1,12 @@
 """A coding agent's run is steered and resumed as any run is. The program here is the stand-in."""
 
+import asyncio
 import json
 import signal
 
 import pytest
 
-from loopwarden import Controller, Reason, UsageError, open_store, service
+from loopwarden import Controller, Reason, Settings, UsageError, launch, open_store
 from loopwarden.outside import CodingAgent
 from tests.outside.runs import COMMAND, RUN, begin, events, result, run, said, shell
 from tests.support.processes import cli, finish, until
@@ -154,7 +155,11 @@ def test_continue_from_a_step_goes_back_to_its_folder_and_can_change_the_program
     with Provider([*script, shell("cat n"), "Done."]) as server:
         job = {"workspace": folder, "score": "cat n", "maximize": True, "max_steps": 2}
         CodingAgent("claude", base_url=server.url, price=server.price, **job).run("The goal", run_id=RUN)
-        service.successor(RUN, agent=COMMAND, max_steps=1).continue_from(RUN, from_step=1)
+        asyncio.run(
+            launch.continuing(
+                open_store(), RUN, Settings(), {"agent": COMMAND, "max_steps": 1}, from_step=1
+            ).go()
+        )
     last = server.requests[-1]
     assert last.results == ["5"] and "I tried 5." in said(last) and "I tried 6." not in said(last)
 

@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from decimal import Decimal
 
 from loopwarden.amounts import ZERO, exactly, show_dollars, show_seconds
-from loopwarden.journal import Reason, RunInfo, Store
+from loopwarden.journal import RunInfo, Store
 from loopwarden.journal import events as ev
 from loopwarden.journal.spec import RunSpec
-from loopwarden.summary import home_flag, next_commands, only_in_code
+from loopwarden.report.markdown import block, inline, table
+from loopwarden.report.summary import home_flag, next_commands
 from loopwarden.text import brief, counted
 from loopwarden.workspace.judge import outcomes
 from loopwarden.workspace.judge.outcomes import show_best_then, show_gain, show_score
-from loopwarden.workspace.markdown import block, inline, table
 from loopwarden.workspace.record import Attempt
 from loopwarden.workspace.store.git import WorkspaceError
 from loopwarden.workspace.versions.history import History
@@ -27,8 +27,7 @@ _BARS = "▁▂▃▄▅▆▇█"
 
 
 @exactly
-def report(store: Store, run_id: str, *, home: str | None = None) -> str:
-    """What happened, what it cost and what to type next. `home` is added to those commands as `--home`."""
+def morning_report(store: Store, run_id: str, home: str | None) -> str:
     info, history = store.run(run_id), History.of(store, run_id)
     sections = {
         "Open question": _question(info),
@@ -270,14 +269,10 @@ def _commands(info: RunInfo, spec: RunSpec, history: History | None, home: str |
     undone = history and history.work and not changed and result.state.terminal
     if history and undone and history.snapshots.has(history.work[max(history.work)][1]):
         yield f"loopwarden restore {run} --step {max(history.work)}    # to get back the work that was undone"
-    if result.state.terminal and result.degraded and not (info.parent or only_in_code(spec)):
-        spent = result.stop_reason in (Reason.BUDGET, Reason.DENIED, Reason.OVERSPEND)
-        yield f"loopwarden continue {run} " + (
-            f"--budget {result.budget or 5}" if spent else '--say "A hint"'
-        )
-    yield (
-        history and (changed or history.opened.found) and _undoing(history, run)
-    ) or f"loopwarden show {run}"
+    if result.state.terminal and not info.parent:
+        yield from next_commands(result, home, spec)
+    undoing = history and (changed or history.opened.found) and _undoing(history, run)
+    yield undoing or f"loopwarden show {run}"
 
 
 def _undoing(history: History, run: str) -> str:

@@ -1,4 +1,4 @@
-"""A run's result in words, for the terminal and for notifications."""
+"""A run's result in words, and what to type next."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from loopwarden.journal.spec import Need, RunSpec
 
 _SETTING_OF = {"Workspace": "workspace", "MCP": "mcp", "CodingAgent": "agent"}
+_OUT_OF_MONEY = ("budget", "denied", "overspend")
 
 
 def outcome(result: Result) -> str:
@@ -68,8 +69,10 @@ def next_commands(result: Result, home: str | None, spec: RunSpec | None = None)
     """What to type to move a run on. A run that a command has just driven needs no `spec`."""
     run, needs_code = result.run_id + home_flag(home), spec and only_in_code(spec)
     if result.state.terminal:
-        spent = result.stop_reason == "budget" and result.budget is not None
-        return [f"loopwarden continue {run} --budget USD"] if spent and not needs_code else []
+        if needs_code or not result.degraded:
+            return []
+        spent = result.stop_reason in _OUT_OF_MONEY
+        return [f"loopwarden continue {run} " + ("--budget USD" if spent else '--say "A hint"')]
     resume = "# resume it from its own program" if needs_code else f"loopwarden resume {run}"
     if result.question is None:
         return [resume]

@@ -14,9 +14,9 @@ from loopwarden.amounts import ZERO, exactly, show_dollars
 from loopwarden.fsm import State
 from loopwarden.journal import events as ev
 from loopwarden.journal.codec import plain
+from loopwarden.report.timeline.rows import gain, summary
+from loopwarden.report.timeline.steps import ChildUse, HoldUse, Item, ModelUse, Step, ToolUse
 from loopwarden.text import brief, counted
-from loopwarden.timeline.rows import gain, summary
-from loopwarden.timeline.steps import ChildUse, HoldUse, Item, ModelUse, Step, ToolUse
 from loopwarden.workspace.judge.outcomes import show_best_then, show_measured, show_score
 from loopwarden.workspace.record import Attempt
 

@@ -4,8 +4,8 @@ from loopwarden import Agent, Controller, open_store
 from loopwarden.agent.conversation import SUMMARY_PART
 from loopwarden.amounts import show_dollars
 from loopwarden.journal.events import Noted
+from loopwarden.report.timeline import describe, read_steps
 from loopwarden.testing import ManualClock
-from loopwarden.timeline import describe, read_steps
 from loopwarden.workspace import record
 from tests.support.provider import Answer, Provider
 

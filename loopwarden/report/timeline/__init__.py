@@ -3,8 +3,8 @@
 steps.py finds what belongs together, parts.py puts it in words, and rows.py cuts a step down to a line.
 """
 
-from loopwarden.timeline.parts import Part, describe
-from loopwarden.timeline.rows import Timeline
-from loopwarden.timeline.steps import Step, read_steps
+from loopwarden.report.timeline.parts import Part, describe
+from loopwarden.report.timeline.rows import Timeline
+from loopwarden.report.timeline.steps import Step, read_steps
 
 __all__ = ["Part", "Step", "Timeline", "describe", "read_steps"]

@@ -13,8 +13,8 @@ from loopwarden.journal import Entry, RunState, Store
 from loopwarden.journal import events as ev
 from loopwarden.journal.codec import plain
 from loopwarden.journal.store import RUN_FOLD
+from loopwarden.report.timeline.steps import Assembler, ChildUse, Item, ModelUse, Step, ToolUse
 from loopwarden.text import brief, counted
-from loopwarden.timeline.steps import Assembler, ChildUse, Item, ModelUse, Step, ToolUse
 from loopwarden.workspace.judge.outcomes import show_gain
 from loopwarden.workspace.record import Attempt
 

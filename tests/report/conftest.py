@@ -1,0 +1,1 @@
+from tests.workspace.conftest import folder  # noqa: F401
