@@ -7,13 +7,13 @@ from decimal import Decimal
 from itertools import takewhile
 from typing import Any
 
+from loopwarden.agent.briefing import Briefing, since_said
 from loopwarden.amounts import MONEY, ZERO
 from loopwarden.controller.tool_run import UNKNOWN
 from loopwarden.guards import ANSWER, REPLAYED, call_key
 from loopwarden.guards.runner import Observation
 from loopwarden.journal import Entry
 from loopwarden.journal import events as ev
-from loopwarden.journal.inbox import LONGEST_SAID
 from loopwarden.messages import FINISHES, Message, ToolCall
 from loopwarden.models.input_bound import InputBound
 from loopwarden.models.token_bounds import carried, message_size
@@ -22,23 +22,17 @@ from loopwarden.tools import Outcome, failure
 
 FOLD = "conversation"
 SUMMARY_PART = "summary_part"
-_LESSONS = 50
-_LONGEST_LESSON = 500
-_ALL_GUIDANCE = 3 * LONGEST_SAID
 _LONGEST_OBSERVED = 50_000
 _FAILING_CALLS = 100
 
 
 @dataclass
-class Conversation(InputBound):
+class Conversation(InputBound, Briefing):
     longest_result: int = 20_000
     cache_window: int = 10
 
     goal: str = ""
     messages: list[Message] = field(default_factory=list)
-    lessons: list[str] = field(default_factory=list)
-    guidance: list[str] = field(default_factory=list)
-    """What the user has said since. Like the goal and the lessons, it outlives compaction."""
     inherited: bool = False
     owed: list[ev.Told] = field(default_factory=list)
     """What Improving has yet to tell the model."""
@@ -100,13 +94,7 @@ class Conversation(InputBound):
 
     def opening(self, summary: str, heading: str = "Summary of the work so far:\n") -> Message:
         """The message that stands for all that compaction or a restart drops."""
-        lessons = "".join(f"\n- {lesson}" for lesson in self.lessons)
-        parts = [
-            self.goal,
-            *(f"The user has since said: {words}" for words in self.guidance),
-            lessons and f"Lessons so far:{lessons}",
-            heading + summary,
-        ]
+        parts = [self.goal, *map(since_said, self.guidance), self.lessons_so_far, heading + summary]
         return Message("user", "\n\n".join(filter(None, parts)))
 
     def framed(self, frame: int) -> list[Message]:
@@ -142,7 +130,7 @@ class Conversation(InputBound):
                 self.held_back.append(event.text)
                 self._pass_on()
             case ev.Learned():
-                self.lessons = [*self.lessons[1 - _LESSONS :], cut(event.lesson, _LONGEST_LESSON)]
+                self.remember(event)
             case ev.Noted(name, {"end": int(end), "text": str(text)}) if name == SUMMARY_PART:
                 self.notes, self.noted_to = [*self.notes, text], end
             case ev.Compacted():
@@ -152,7 +140,8 @@ class Conversation(InputBound):
                 unread = takewhile(lambda message: message.role == "user", self.messages[:0:-1])
                 self._rewrite(self.opening(event.text, heading=""), list(unread)[::-1])
             case ev.Inherited():
-                self.inherited, self.lessons, self.guidance = True, list(event.lessons), list(event.guidance)
+                self.inherited = True
+                self.remember(event)
                 self._rewrite(event.messages[0], list(event.messages[1:]))
             case ev.Started():
                 self.goal = event.goal
@@ -239,10 +228,7 @@ class Conversation(InputBound):
         self._append(
             Message("user", cut(event.text, max(self.longest_result, 100_000 * (event.source == "user"))))
         )
-        if event.source == "user":
-            self.guidance.append(cut(event.text, LONGEST_SAID))
-            while sum(map(len, self.guidance)) > _ALL_GUIDANCE:
-                del self.guidance[0]
+        self.remember(event)
         if event in self.owed:
             self.owed.remove(event)
         if event.source != "nudge":  # news for the model: a call that failed may now work

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from loopwarden.agent.briefing import Briefing
 from loopwarden.agent.notifications import ToolResult
 from loopwarden.concurrency import Callback
 from loopwarden.controller import Context, Controller
@@ -87,6 +88,8 @@ class Setup:
     improvers: list[Callback] = field(default_factory=list)
     private_files: list[Path] = field(default_factory=list)
     """Files with secrets. A workspace keeps them from the model and out of its snapshots."""
+    briefing: Briefing = field(default_factory=Briefing)
+    """The run's `lessons`, and the user's `guidance`, as they grow."""
 
     def add_tools(self, tools: Iterable[Tool]) -> None:
         """Give the model these tools too. A name that another tool has is an error."""

@@ -140,6 +140,7 @@ class Session:
             home_folder(parts.store),
             self._resuming,
             self._spec.dry_run,
+            briefing=self.conversation,
         )
         setup.cancelling, setup.longest_result = start.mode == "cancel", self.conversation.longest_result
         setup.add_tools(parts.tools)

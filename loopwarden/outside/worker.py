@@ -5,10 +5,11 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from loopwarden.agent import Setup
+from loopwarden.agent.briefing import since_said
 from loopwarden.amounts import show_seconds
 from loopwarden.controller import Context, Stop, Wait
 from loopwarden.errors import LoopwardenError
@@ -40,28 +41,22 @@ class ProgramFailed(LoopwardenError):
 
 
 @dataclass
-class Memory:
-    """What the next prompt depends on, beyond the job's own briefing."""
+class Resumable:
+    """The program's own conversation, which it can resume."""
 
     conversation: str = ""
     """The program's id for its latest one."""
     step: int = 0
     """When it last worked in that."""
-    guidance: list[str] = field(default_factory=list)
-    """All that the user has said, to this run and to those that it continues."""
 
     def apply(self, entry: Entry) -> None:
         match entry.event:
             case ev.Noted(name, {"id": str(conversation)}) if name == _NOTE:
                 self.conversation, self.step = conversation, entry.step
-            case ev.Inherited(guidance=guidance):
-                self.guidance = list(guidance)
-            case ev.Said(text=text) | ev.Told(text=text, source="user"):
-                self.guidance.append(text)
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class Ending:
     """What came of one run of the program."""
 
     worked: bool
@@ -78,14 +73,14 @@ class ProgramWorker:
     in_place = False
 
     def __init__(self, setup: Setup, program: Program) -> None:
-        self._setup, self._program, self._name, self._memory = setup, program, program.name, Memory()
+        self._setup, self._program, self._name, self._resumable = setup, program, program.name, Resumable()
 
     def join(self, job: Job) -> None:
         """A missing program or key is refused here, before any spend."""
         controller, settings = job.controller, self._setup.settings
         self._job, self._briefing = job, job.judge_each_step()
         self._gateway = None if settings.own_login else Gateway(controller, settings)
-        controller.attach("program", self._memory)
+        controller.attach("program", self._resumable)
         if not self._setup.cancelling:
             self._launcher = Launcher.find(self._program, settings, job.root)
             if self._gateway:
@@ -96,8 +91,8 @@ class ProgramWorker:
     async def _attempt(self, ctx: Context) -> str:
         """Returns what the program said that it had done."""
         await ctx.listen()
-        memory, settings = self._memory, self._setup.settings
-        conversation = memory.conversation if self._job.keeps_context or memory.step == ctx.cycle else ""
+        last, settings = self._resumable, self._setup.settings
+        conversation = last.conversation if self._job.keeps_context or last.step == ctx.cycle else ""
         try:
             outcome = await self._run(ctx, conversation)
             if conversation and outcome.error and not outcome.worked:
@@ -122,16 +117,16 @@ class ProgramWorker:
     def _prompt(self, ctx: Context, *, resuming: bool) -> str:
         settings, news = self._setup.settings, self._briefing.news
         if resuming:
-            parts = [_INTERRUPTED] if self._memory.step == ctx.cycle else news or [_NOT_DONE]
+            parts = [_INTERRUPTED] if self._resumable.step == ctx.cycle else news or [_NOT_DONE]
             said: Sequence[str] = ctx.said
         else:
             rules = SANDBOX_RULES if self._job.copy.commands.sandboxed and not settings.shell else ""
             whole = self._job.prompt(self._briefing, project=self._launcher.needs_instructions)
             parts = [whole, settings.system or _UNATTENDED, rules, *self._setup.instructions]
-            said = [words for words in self._memory.guidance if words not in news]
-        return "\n\n".join(filter(None, [*parts, *(f"The user has since said: {words}" for words in said)]))
+            said = [words for words in self._setup.briefing.guidance if words not in news]
+        return "\n\n".join(filter(None, [*parts, *map(since_said, said)]))
 
-    async def _run(self, ctx: Context, conversation: str) -> Outcome:
+    async def _run(self, ctx: Context, conversation: str) -> Ending:
         prompt = self._prompt(ctx, resuming=bool(conversation))
         task = Task(prompt, conversation, self._job.project_instructions)
         if self._gateway:
@@ -145,7 +140,7 @@ class ProgramWorker:
             await plan.limited(ctx, outcome.error, transcript.reset)
         return outcome
 
-    async def _through_gateway(self, ctx: Context, gateway: Gateway, task: Task) -> Outcome:
+    async def _through_gateway(self, ctx: Context, gateway: Gateway, task: Task) -> Ending:
         commands, transcript = self._job.copy.commands, Transcript(self._launcher.program.fields)
         home = None if commands.sandboxed else self._job.copy.own / "home"  # the sandbox gives it one
         if home:
@@ -189,12 +184,12 @@ class ProgramWorker:
     def _note_conversation(self, ctx: Context, transcript: Transcript, served: Serving | None) -> bool:
         """Only one in which a model has answered is worth resuming, and sure to have been saved."""
         worked = served.replies if served else transcript.worked or transcript.answer
-        known = (transcript.conversation, ctx.cycle) == (self._memory.conversation, self._memory.step)
+        known = (transcript.conversation, ctx.cycle) == (self._resumable.conversation, self._resumable.step)
         if new := bool(worked and transcript.conversation and not known):
             ctx.record(ev.Noted(_NOTE, {"id": transcript.conversation}))
         return new
 
-    def _outcome(self, ran: Ran, transcript: Transcript, served: Serving | None) -> Outcome:
+    def _outcome(self, ran: Ran, transcript: Transcript, served: Serving | None) -> Ending:
         known, error = self._launcher.program.fields, ""
         if ran.status is None:
             error = f"{self._name} {ran.remark}"
@@ -203,6 +198,6 @@ class ProgramWorker:
             error = f"{self._name} exited with status {ran.status}: {brief(said, 500) or 'it gave no cause'}"
         answer = transcript.answer if known else ran.output.strip()
         if served is None:
-            return Outcome(transcript.worked or bool(transcript.answer), answer, error)
+            return Ending(transcript.worked or bool(transcript.answer), answer, error)
         error = error or (served.refusal and f"its last request was refused: {served.refusal}")
-        return Outcome(bool(served.replies), answer or served.text, error, served.refusal)
+        return Ending(bool(served.replies), answer or served.text, error, served.refusal)

@@ -24,7 +24,6 @@ from loopwarden.log import log
 from loopwarden.masking import VARIABLE
 from loopwarden.outside.keys import provider_keys
 from loopwarden.outside.launching import ended, find_program, unproxied
-from loopwarden.outside.worker import Memory
 from loopwarden.processes import reaped
 from loopwarden.settings import Settings
 from loopwarden.tempfolders import remove_abandoned_folders
@@ -62,8 +61,7 @@ class WrappedCommand:
     def bind(self) -> None:
         controller, settings = self.setup.controller, self.setup.settings
         self._gateway = Gateway(controller, settings, resumable=False)
-        self._memory, self._starts = Memory(), Starts()
-        controller.attach("program", self._memory)
+        self._starts = Starts()
         controller.attach("starts", self._starts)
         if self.setup.cancelling:
             return
@@ -87,7 +85,7 @@ class WrappedCommand:
         log(logging.WARNING, "no_sandbox", note=_REACH)
         try:
             # It begins from its start, and we do not write its prompt.
-            async with self._gateway.serve(ctx, untold=self._memory.guidance) as served:
+            async with self._gateway.serve(ctx, untold=self.setup.briefing.guidance) as served:
                 self._served = served
                 status = await served.until(
                     self._run(_environment(served.environment(), self.setup.settings))

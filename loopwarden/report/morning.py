@@ -259,12 +259,7 @@ def _commands(info: RunInfo, spec: RunSpec, history: History | None, home: str |
         yield f"loopwarden pause {run}" if info.live else resuming
     if changed:
         yield f"loopwarden diff {run}"
-    if (
-        history
-        and history.progress.judged.standing.gains
-        and history.opened.rules.head
-        and result.state.terminal
-    ):
+    if history and result.state.terminal and _has_gains_to_commit(history):
         yield f"loopwarden commit {run}    # to put the kept attempts on a new branch"
     undone = history and history.work and not changed and result.state.terminal
     if history and undone and history.snapshots.has(history.work[max(history.work)][1]):
@@ -273,6 +268,11 @@ def _commands(info: RunInfo, spec: RunSpec, history: History | None, home: str |
         yield from next_commands(result, home, spec)
     undoing = history and (changed or history.opened.found) and _undoing(history, run)
     yield undoing or f"loopwarden show {run}"
+
+
+def _has_gains_to_commit(history: History) -> bool:
+    on_branch = history.progress.delivered and history.progress.delivered.branch
+    return bool(history.progress.judged.standing.gains and history.opened.rules.head and not on_branch)
 
 
 def _undoing(history: History, run: str) -> str:

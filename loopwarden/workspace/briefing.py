@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from loopwarden.agent.briefing import Briefing
 from loopwarden.amounts import show_seconds
 from loopwarden.fsm import State
 from loopwarden.journal import Entry
@@ -20,19 +21,18 @@ from loopwarden.workspace.tools.documents import Document
 
 _PROJECT_FILES = ("AGENTS.md", "CLAUDE.md")
 _LONGEST = 40_000
-_LESSONS = 50
 
 
 @dataclass
-class Briefing:
+class AttemptBriefing(Briefing):
     """What a worker that keeps no conversation has to be told."""
 
-    lessons: list[str] = field(default_factory=list)
     news: list[str] = field(default_factory=list)
     """All that has been said to it since its last attempt."""
     attempted: bool = False
 
     def apply(self, entry: Entry) -> None:
+        self.remember(entry.event)
         match event := entry.event:
             case ev.Moved(to=State.EVALUATING) if not self.attempted:
                 self.news, self.attempted = [], True
@@ -44,16 +44,9 @@ class Briefing:
                 self.news.append(event.text)
             case ev.GuardHit(verdict="nudge"):
                 self.news.append(f"{event.evidence} Change your approach.")
-            case ev.Inherited():
-                self.lessons = list(event.lessons)
-            case ev.Learned():
-                self.lessons = [*self.lessons[1 - _LESSONS :], event.lesson]
 
     def prompt(self, opening: list[str], standing: str) -> str:
-        lessons = "".join(f"\n- {lesson}" for lesson in self.lessons)
-        return "\n\n".join(
-            filter(None, [*opening, lessons and f"Lessons so far:{lessons}", standing, *self.news])
-        )
+        return "\n\n".join(filter(None, [*opening, self.lessons_so_far, standing, *self.news]))
 
 
 def project_instructions(root: Path) -> str:

@@ -24,7 +24,7 @@ from loopwarden.processes import Ran
 from loopwarden.settings import Settings
 from loopwarden.workspace import vetting
 from loopwarden.workspace.blocking import FOLDER_ERRORS, blocking, cancellable, parking
-from loopwarden.workspace.briefing import Briefing, job_rules, project_instructions
+from loopwarden.workspace.briefing import AttemptBriefing, job_rules, project_instructions
 from loopwarden.workspace.copies.copy import Copy, Terms
 from loopwarden.workspace.copies.opening import Start, copy_for
 from loopwarden.workspace.judge import outcomes
@@ -72,7 +72,7 @@ class Job:
         assert self._copy
         return self._copy
 
-    def judge_each_step(self) -> Briefing:
+    def judge_each_step(self) -> AttemptBriefing:
         """Make each Executing one attempt, whose result says what was tried."""
 
         async def evaluate(ctx: Context) -> bool | str:
@@ -81,12 +81,12 @@ class Job:
         async def improve(ctx: Context) -> None:
             await self.improve(ctx, worked=False)  # Evaluating has taken the snapshot
 
-        self.controller.attach("briefing", briefing := Briefing())
+        self.controller.attach("briefing", briefing := AttemptBriefing())
         self.controller.on_enter(State.EVALUATING, evaluate)
         self.controller.on_enter(State.IMPROVING, improve)
         return briefing
 
-    def prompt(self, briefing: Briefing, *, project: bool) -> str:
+    def prompt(self, briefing: AttemptBriefing, *, project: bool) -> str:
         """All that a worker with no memory needs for its next attempt."""
         parts = [self.controller.context.goal, *self.rules(project=project)]
         return briefing.prompt(parts, outcomes.standing(self.progress.judged.standing))
@@ -187,11 +187,13 @@ class Job:
             return
         progress = self.progress
         await blocking(self._catch_up)
-        if self._cancelling or ctx.result.state is State.DRAIN or (ctx.evaluation and ctx.evaluation.done):
+        if self._cancelling or ctx.result.state is State.DRAIN:
             return
         try:
             with parking():
                 await self._open_copy(ctx)
+                if ctx.evaluation and ctx.evaluation.done:  # the work has been judged, and stays as it is
+                    return
                 await self.copy.take_up_edits()
                 if not progress.judged.current and (
                     self.options.score or (self.options.until and not ctx.cycle)

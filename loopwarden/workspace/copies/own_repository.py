@@ -55,6 +55,7 @@ def _make(
     user: Repository, top: Path, head: str, folder: Path, objects: list[Path], private: Collection[str]
 ) -> None:
     env = {"GIT_DIR": str(folder), "GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
+    env["GIT_DEFAULT_REF_FORMAT"] = "files"
 
     def git(*arguments: str, feed: Collection[str] = ()) -> str:
         return user.run("-C", str(top), *arguments, feed=feed, env=env | {"GIT_WORK_TREE": str(top)})

@@ -39,7 +39,7 @@ class Folder:
         self.layout, self.snapshots, self.path = layout, snapshots, path
         self.staging = indexes / "staging"
         self._work = Index(snapshots, path, indexes / "index")
-        self._kept = Index(snapshots, path, indexes / "index-of-kept")
+        self._kept_index = indexes / "index-of-kept"
         self._lister, self._excluded = Lister(str(path), layout.classify), layout.excluded
         self._is_large = False
 
@@ -79,14 +79,14 @@ class Folder:
         """Store the `--keep` files, as far as the limits allow."""
         if not self.layout.rules.keep:
             return EMPTY
-        return self._kept.take(self.scan().kept, None, self._unlock, None).tree
+        return self._kept().take(self.scan().kept, None, self._unlock, None).tree
 
     def fill(self, contents: Contents, should_stop: ShouldStop) -> None:
         """Write these snapshots into a folder that has none of their files, as fast as git can."""
         self.path.mkdir(exist_ok=True)
         self._work.check_out(contents.work, should_stop)
         if contents.kept != EMPTY:
-            self._kept.check_out(contents.kept, should_stop)
+            self._kept().check_out(contents.kept, should_stop)
 
     def remove(self, paths: Iterable[str]) -> None:
         for path in (self.path / each for each in paths):
@@ -115,6 +115,11 @@ class Folder:
                 (self.path / path).chmod(stat.S_IMODE(mode) | rights)
                 return True
         return False
+
+    def _kept(self) -> Index:
+        """A fresh one each time, since a prune keeps only those `--keep` files that are on record."""
+        self._kept_index.unlink(missing_ok=True)
+        return Index(self.snapshots, self.path, self._kept_index)
 
     def _unlock(self, path: str, rights: int) -> None:
         """Add those of these rights that the path had at the start."""

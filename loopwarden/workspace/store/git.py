@@ -64,6 +64,8 @@ class Git:
             "GIT_DIR": str(self._store),
             "GIT_INDEX_FILE": str(index or self._store / "no-index"),
             "GIT_CONFIG_NOSYSTEM": "1",
+            "GIT_DEFAULT_HASH": "sha1",
+            "GIT_DEFAULT_REF_FORMAT": "files",
             **({"GIT_WORK_TREE": str(work_tree)} if work_tree else {}),
         }
         settings = (word for each in _SETTINGS for word in ("-c", each))

@@ -42,6 +42,8 @@ def prune_snapshots(store: Store, older_than: float) -> int:
             try:
                 stack.enter_context(claimed(snapshots.root, alone=True))
                 snapshots.git.remove_leftovers()
+                for run_id in runs:  # after a crash, a copy's index may name files that are on no record
+                    (own_folder(store, run_id, snapshots.path.parents[1]) / "index").unlink(missing_ok=True)
                 expiry = cutoff
             except RunBusy:
                 expiry = min(cutoff, time.time() - _LIVE_SECONDS)
@@ -110,7 +112,6 @@ def _needed(store: Store, run_id: str, cutoff: float) -> set[str]:
 def _keep_only(snapshots: Snapshots, trees: set[str], expiry: float) -> None:
     """Git keeps what a ref or its index leads to, and whatever was written after the expiry."""
     git, expire = partial(snapshots.git, index=snapshots.path / "index"), f"@{int(expiry)} +0000"
-    (snapshots.path / "index-of-kept").unlink(missing_ok=True)  # git would not keep what it leads to
     present = sorted(snapshots.present(trees))
     snapshots.write_list("packed-refs", [*(f"{tree} refs/needed/{tree}" for tree in present), ""])
     git("prune", f"--expire={expire}")  # first, as it needs no free space

@@ -301,3 +301,13 @@ def test_a_branch_that_cannot_be_made_is_refused_before_any_spend(folder, job, w
     with pytest.raises(UsageError, match=why):
         run(folder, [asked.append], **job)
     assert not asked
+
+
+def test_notes_that_were_never_handed_over_outlast_a_prune(folder):
+    repository(folder, {"n": "1"})
+    script = [write("NOTES", "mine"), pause, edit("NOTES", "mine", "read"), "Done."]
+    job = agent(folder, script, branch="night", keep="NOTES")
+    job.run("the goal", run_id="job")
+    prune_snapshots(job.store, 0)
+    copy = re.search(r"not handed over: NOTES. They stay in (\S+)\.$", job.resume("job").handover)[1]
+    assert (Path(copy, "NOTES").read_text(), work(folder)) == ("read", {"n": b"1"})
