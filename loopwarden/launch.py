@@ -17,7 +17,7 @@ from loopwarden.integrations.mcp_address import anchored
 from loopwarden.journal import Home, Result, RunSpec, Store, open_store
 from loopwarden.journal.spec import Need, Part
 from loopwarden.masking import MASK
-from loopwarden.settings import DEFAULTS, OPTIONS, Settings
+from loopwarden.settings import DEFAULTS, OPTIONS, Group, Settings
 from loopwarden.tools import BUILT_IN, load_tools
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ def build(settings: Settings, *, home: Home | None = None) -> Agent:
         raise UsageError("own_login is for a coding agent; add --agent NAME")
     for name, option in OPTIONS.items():
         if (
-            option.group == "Workspace"
+            option.group is Group.WORKSPACE
             and not settings.workspace
             and getattr(settings, name) != DEFAULTS[name]
         ):
@@ -153,7 +153,7 @@ def _successor(store: Store, source: str, changes: Mapping[str, Any]) -> Agent:
             return "agent" in changes or "own_login" in changes
         if need.extension == "Workspace":  # one that was given in code has checks that the settings lack
             return "workspace" in spec.settings and any(
-                OPTIONS[name].group == "Workspace" for name in changes
+                OPTIONS[name].group is Group.WORKSPACE for name in changes
             )
         setting = (
             "mcp" if need.extension == "MCP" else {Part.MODEL: "model", Part.TOOL: "tools"}.get(need.part)

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from decimal import Decimal
+from enum import StrEnum
 from typing import Any, Literal, NamedTuple
 
 from loopwarden.amounts import Unlimited, count, dollars, exact, limit, seconds
@@ -18,6 +19,18 @@ from loopwarden.masking import masked, scheme_only
 Parser = Callable[[Any, str], Any]
 
 
+class Group(StrEnum):
+    """What a setting is about, which decides the runs that it applies to. Its value is only a heading."""
+
+    MODEL = "Model"
+    MONEY = "Money"
+    LIMITS = "Limits and guards"
+    TOOLS = "Tools"
+    WORKSPACE = "Workspace"
+    UNATTENDED = "Unattended runs"
+    CODING_AGENTS = "Coding agents"
+
+
 class Option(NamedTuple):
     """How one setting is read and explained. A flag's name is the setting's, with dashes."""
 
@@ -25,7 +38,7 @@ class Option(NamedTuple):
     metavar: str
     """Empty for a switch."""
     help: str
-    group: str
+    group: Group
 
 
 def _text(value: Any, what: str) -> str:
@@ -135,13 +148,13 @@ def _repeats(value: Any, what: str) -> int:
     return number
 
 
-def _group(title: str) -> Callable[[Any, Parser, str, str], Any]:
-    return lambda default, *option: field(default=default, metadata={"option": Option(*option, title)})  # type: ignore[call-arg]
+def _group(group: Group) -> Callable[[Any, Parser, str, str], Any]:
+    return lambda default, *option: field(default=default, metadata={"option": Option(*option, group)})  # type: ignore[call-arg]
 
 
-_of_model, _of_money, _of_limits = _group("Model"), _group("Money"), _group("Limits and guards")
-_of_tools, _of_workspace = _group("Tools"), _group("Workspace")
-_of_unattended, _of_outside = _group("Unattended runs"), _group("Coding agents")
+_of_model, _of_money, _of_limits = _group(Group.MODEL), _group(Group.MONEY), _group(Group.LIMITS)
+_of_tools, _of_workspace = _group(Group.TOOLS), _group(Group.WORKSPACE)
+_of_unattended, _of_outside = _group(Group.UNATTENDED), _group(Group.CODING_AGENTS)
 
 
 @dataclass(frozen=True)
@@ -315,7 +328,11 @@ class Settings:
 OPTIONS: Mapping[str, Option] = {each.name: each.metadata["option"] for each in fields(Settings)}
 DEFAULTS: Mapping[str, Any] = {each.name: each.default for each in fields(Settings)}
 CHANGEABLE = (
-    *(name for name in OPTIONS if OPTIONS[name].group in ("Model", "Unattended runs") and name != "system"),
+    *(
+        name
+        for name in OPTIONS
+        if OPTIONS[name].group in (Group.MODEL, Group.UNATTENDED) and name != "system"
+    ),
     "tools",
     "mcp",
 )
@@ -325,7 +342,8 @@ WRAP_SETTINGS = tuple(
     for name, option in OPTIONS.items()
     if name in ("max_tokens", "max_tool_calls", "timeout", "stuck_threshold", "otel", "env")
     or (
-        option.group in ("Model", "Money", "Unattended runs") and name not in ("system", "thinking", "stream")
+        option.group in (Group.MODEL, Group.MONEY, Group.UNATTENDED)
+        and name not in ("system", "thinking", "stream")
     )
 )
 """The settings that have a meaning for a wrapped command."""

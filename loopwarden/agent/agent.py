@@ -34,7 +34,7 @@ from loopwarden.journal.inbox import check_said
 from loopwarden.journal.spec import OWN_PROGRAM, Need, Part
 from loopwarden.models import HttpModel, Model, Price
 from loopwarden.models.demo import DemoModel
-from loopwarden.settings import OPTIONS, Settings, known_name
+from loopwarden.settings import OPTIONS, Group, Settings, known_name
 from loopwarden.tools import BUILT_IN, Tool, ToolContext, tool
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -73,9 +73,9 @@ class Agent:
         self.settings = (settings or Settings()).updated(options | named)
         self.guards, self.extensions = list(guards), list(extensions)
         for key in self.settings.to_dict():  # ignoring `until` would pass unchecked work
-            if OPTIONS[key].group == "Coding agents":
+            if OPTIONS[key].group is Group.CODING_AGENTS:
                 raise UsageError(f"{key} is for an outside program: use loopwarden.outside.CodingAgent")
-            extended = OPTIONS[key].group == "Workspace" or key in ("mcp", "otel")
+            extended = OPTIONS[key].group is Group.WORKSPACE or key in ("mcp", "otel")
             if (extended and (key in options or not self.extensions)) or (key == "tools" and tools is None):
                 raise UsageError(
                     f"{key} needs an extension: pass one in extensions=[...], "

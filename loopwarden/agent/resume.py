@@ -17,9 +17,9 @@ from loopwarden.journal.spec import Need, Part
 from loopwarden.journal.store import RUN_FOLD
 from loopwarden.messages import Message
 from loopwarden.models import HttpModel, Model
-from loopwarden.settings import CHANGEABLE, DEFAULTS, OPTIONS, Settings, known_name
+from loopwarden.settings import CHANGEABLE, DEFAULTS, OPTIONS, Group, Settings, known_name
 
-_GROUPS = ("Model", "Money", "Limits and guards", "Unattended runs")
+_GROUPS = (Group.MODEL, Group.MONEY, Group.LIMITS, Group.UNATTENDED)
 # The other settings name code, which is the agent's to bring.
 _CARRIED = {
     *(name for name, option in OPTIONS.items() if option.group in _GROUPS),

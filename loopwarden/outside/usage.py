@@ -6,9 +6,11 @@ from collections.abc import Iterable
 
 from loopwarden.controller.recorder import known_secrets
 from loopwarden.errors import UsageError
-from loopwarden.settings import DEFAULTS, OPTIONS, WRAP_SETTINGS, Settings
+from loopwarden.settings import DEFAULTS, OPTIONS, WRAP_SETTINGS, Group, Settings
 
-_OF_THE_JOB = {name for name, option in OPTIONS.items() if option.group in ("Workspace", "Coding agents")}
+_OF_THE_JOB = {
+    name for name, option in OPTIONS.items() if option.group in (Group.WORKSPACE, Group.CODING_AGENTS)
+}
 _FOR_AGENT = {*WRAP_SETTINGS, *_OF_THE_JOB, "system", "max_steps", "max_tool_output"}
 _NEED_THE_GATEWAY = ("base_url", "header", "price", "max_output_tokens", "context_window", "fallback")
 _CAPS = ("budget", "shared_budget", "max_tokens", "max_tool_calls")

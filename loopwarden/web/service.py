@@ -21,7 +21,7 @@ from loopwarden.journal import Result, RunInfo, Store
 from loopwarden.journal.inbox import check_said
 from loopwarden.journal.ledger import check_name
 from loopwarden.log import log
-from loopwarden.settings import OPTIONS, Settings
+from loopwarden.settings import OPTIONS, Group, Settings
 from loopwarden.text import encodable
 from loopwarden.web.processes import RunProcesses
 from loopwarden.web.standing import is_superseded
@@ -167,7 +167,7 @@ class RunService:
 
     def _demo(self, *, priced: bool) -> Settings:
         """The server's bounds, but not its model, tools or workspace, and never its real money."""
-        names = {name for name, option in OPTIONS.items() if option.group in ("Money", "Limits and guards")}
+        names = {name for name, option in OPTIONS.items() if option.group in (Group.MONEY, Group.LIMITS)}
         names = names - {"shared_budget"} if self.live else names | {"price"}
         settings = Settings().updated({name: getattr(self.settings, name) for name in names})
         return settings.updated(A_CENT_A_CALL) if priced and not settings.price else settings

@@ -13,7 +13,7 @@ from loopwarden.agent import Setup
 from loopwarden.amounts import Amount
 from loopwarden.controller import Controller
 from loopwarden.errors import UsageError
-from loopwarden.settings import OPTIONS, Settings
+from loopwarden.settings import OPTIONS, Group, Settings
 from loopwarden.workspace.blocking import blocking
 from loopwarden.workspace.callback import BoundJob
 from loopwarden.workspace.job import Job
@@ -21,7 +21,9 @@ from loopwarden.workspace.store.patterns import is_pattern
 from loopwarden.workspace.tools.agent import AgentWorker
 from loopwarden.workspace.worker import Host, Worker
 
-_FIELDS = [name for name, option in OPTIONS.items() if option.group == "Workspace" and name != "workspace"]
+_FIELDS = [
+    name for name, option in OPTIONS.items() if option.group is Group.WORKSPACE and name != "workspace"
+]
 
 
 class Workspace:
