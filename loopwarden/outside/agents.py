@@ -30,7 +30,7 @@ from loopwarden.outside.worker import ProgramWorker
 from loopwarden.outside.wrapping import WrappedCommand
 from loopwarden.settings import DEFAULTS, OPTIONS, Settings, known_name
 from loopwarden.workspace import Workspace
-from loopwarden.workspace.worker import Host
+from loopwarden.workspace.host import Host
 
 
 class OutsideAgent(Agent, ABC):

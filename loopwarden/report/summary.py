@@ -69,7 +69,7 @@ def next_commands(result: Result, home: str | None, spec: RunSpec | None = None)
     """What to type to move a run on. A run that a command has just driven needs no `spec`."""
     run, needs_code = result.run_id + home_flag(home), spec and only_in_code(spec)
     if result.state.terminal:
-        if needs_code or not result.degraded:
+        if needs_code or result.stop_reason in ("completed", "error", "dry_run"):
             return []
         spent = result.stop_reason in _OUT_OF_MONEY
         return [f"loopwarden continue {run} " + ("--budget USD" if spent else '--say "A hint"')]

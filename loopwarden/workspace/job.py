@@ -11,6 +11,7 @@ import logging
 from collections.abc import AsyncIterator, Coroutine
 from functools import partial
 from pathlib import Path
+from typing import Protocol
 
 from loopwarden.controller import Context, Stop, Wait
 from loopwarden.errors import RunBusy, UnknownRun, UsageError
@@ -27,18 +28,37 @@ from loopwarden.workspace.blocking import FOLDER_ERRORS, blocking, cancellable, 
 from loopwarden.workspace.briefing import AttemptBriefing, job_rules, project_instructions
 from loopwarden.workspace.copies.copy import Copy, Terms
 from loopwarden.workspace.copies.opening import Start, copy_for
+from loopwarden.workspace.host import Host
 from loopwarden.workspace.judge import outcomes
 from loopwarden.workspace.judge.attempts import Judge
 from loopwarden.workspace.judge.checks import Checks
 from loopwarden.workspace.progress import FOLD, Progress
-from loopwarden.workspace.record import Unfinished, noted, opening
+from loopwarden.workspace.record import Unfinished, WorkerKind, noted, opening
 from loopwarden.workspace.store.locking import claimed
 from loopwarden.workspace.versions.history import own_folder
 from loopwarden.workspace.wording import restore_command
-from loopwarden.workspace.worker import Host, Worker
 
 _AT_ONCE = (Reason.CANCELLED, Reason.TIMEOUT, Reason.ERROR)
 """Stops that leave no time to measure the last draft."""
+
+
+class Worker(Protocol):
+    """It gets a briefing, changes a copy, and gives an answer. callback.py is the shortest one."""
+
+    @property
+    def kind(self) -> WorkerKind:
+        """An agent changes files only in the run's tool calls. Any other may do so throughout Executing."""
+
+    @property
+    def in_place(self) -> bool:
+        """Whether it reaches the folder by its path, from outside the sandbox, and so can have no copy."""
+
+    def join(self, job: Job) -> None:
+        """Take a place in the run's phases.
+
+        Most workers make one attempt in each Executing, and call `job.judge_each_step()` here. One that
+        takes several steps over an attempt calls `job.evaluate` and `job.improve` itself.
+        """
 
 
 class Job:

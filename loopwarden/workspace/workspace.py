@@ -16,10 +16,10 @@ from loopwarden.errors import UsageError
 from loopwarden.settings import OPTIONS, Group, Settings
 from loopwarden.workspace.blocking import blocking
 from loopwarden.workspace.callback import BoundJob
-from loopwarden.workspace.job import Job
+from loopwarden.workspace.host import Host
+from loopwarden.workspace.job import Job, Worker
 from loopwarden.workspace.store.patterns import is_pattern
 from loopwarden.workspace.tools.agent import AgentWorker
-from loopwarden.workspace.worker import Host, Worker
 
 _FIELDS = [
     name for name, option in OPTIONS.items() if option.group is Group.WORKSPACE and name != "workspace"

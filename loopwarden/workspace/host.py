@@ -1,37 +1,14 @@
-"""What the job asks of a worker, and what it needs to know of the run."""
+"""What the job needs to know of the run."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import Literal
 
 from loopwarden.agent import Setup
 from loopwarden.controller import Controller
-from loopwarden.workspace.record import WorkerKind
-
-if TYPE_CHECKING:
-    from loopwarden.workspace.job import Job
-
-
-class Worker(Protocol):
-    """It gets a briefing, changes a copy, and gives an answer. callback.py is the shortest one."""
-
-    @property
-    def kind(self) -> WorkerKind:
-        """An agent changes files only in the run's tool calls. Any other may do so throughout Executing."""
-
-    @property
-    def in_place(self) -> bool:
-        """Whether it reaches the folder by its path, from outside the sandbox, and so can have no copy."""
-
-    def join(self, job: Job) -> None:
-        """Take a place in the run's phases.
-
-        Most workers make one attempt in each Executing, and call `job.judge_each_step()` here. One that
-        takes several steps over an attempt calls `job.evaluate` and `job.improve` itself.
-        """
 
 
 @dataclass(frozen=True, slots=True)
