@@ -4,7 +4,7 @@ from loopwarden.processes.bubblewrap import no_sandbox, obstacle
 from loopwarden.processes.commands import CANNOT_START, SANDBOX_RULES, Commands, Launch, Ran, vet
 from loopwarden.processes.paths import program, remove_tree
 from loopwarden.processes.running import reaped
-from loopwarden.processes.sandbox import Access, View
+from loopwarden.processes.view import Access, View
 
 __all__ = [
     "CANNOT_START",

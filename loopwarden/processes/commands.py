@@ -20,10 +20,11 @@ from loopwarden.concurrency import offload
 from loopwarden.errors import UsageError
 from loopwarden.processes import withheld
 from loopwarden.processes.environment import available, environment, require_variables
-from loopwarden.processes.paths import program, remove_tree
+from loopwarden.processes.paths import remove_tree, shell
 from loopwarden.processes.running import execute
-from loopwarden.processes.sandbox import Access, Sandbox, View, gpu_devices
+from loopwarden.processes.sandbox import Sandbox, gpu_devices
 from loopwarden.processes.scratch import MOST_SCRATCH, Space
+from loopwarden.processes.view import Access, View
 from loopwarden.settings import Settings
 from loopwarden.text import cut
 
@@ -90,7 +91,7 @@ class Commands:
         A `check` gets an empty /tmp, so that it measures nothing that the worker left there.
         """
         limit, stop = self._settings.command_timeout, threading.Event()
-        launch = Launch([_shell(self._project), "-c", command], self.env, access or Access())
+        launch = Launch([shell(self._project), "-c", command], self.env, access or Access())
         run = partial(self._run, launch, stop, min(timeout or limit, limit), apart=apart, check=check)
         return await offload(run, on_cancel=stop.set, grace=None)
 
@@ -170,14 +171,10 @@ def vet(project: Path, settings: Settings, path: str | None = None, *, resuming:
     for what, command in {"check": settings.until, "score": settings.score}.items():
         if not command:
             continue
-        if (parsed := ask([_shell(project), "-n", "-c", command])).returncode:
+        if (parsed := ask([shell(project), "-n", "-c", command])).returncode:
             raise UsageError(f"the {what} command cannot start: {os.fsdecode(parsed.stderr).strip()}")
         first = re.match(r"\s*([\w./+-]+)(?:\s|$)", command)
         if not first or (resuming and "/" in first[1]):  # if the model removed a script, that is its failure
             continue
-        if ask([_shell(project), "-c", f"command -v -- {shlex.quote(first[1])}"]).returncode:
+        if ask([shell(project), "-c", f"command -v -- {shlex.quote(first[1])}"]).returncode:
             raise UsageError(f"the {what} command cannot start: there is no program {first[1]}")
-
-
-def _shell(project: Path) -> str:
-    return program("bash", project) or "/bin/sh"

@@ -61,11 +61,13 @@ class Layers:
         """Choose the way of each layer, and make the copies. Nothing `hidden` is copied."""
         self._project, self._state, self._hidden = project, state, frozenset(map(str, hidden))
         self.ways: dict[Layer, Way] = {}
-        layers = [layer for layer in layers if _make_upper(layer)]
         large = []
         for layer in layers:
-            # What the run has removed from a copy would come back in an overlay.
-            if self._list_of_copied(layer).exists() or self._is_small(layer):
+            # A copy stays one, since what the run has removed from it would come back in an overlay.
+            was_copied = self._list_of_copied(layer).exists()
+            if not (_is_real_folder(layer.upper) if was_copied else _make_upper(layer)):
+                continue
+            if was_copied or self._is_small(layer):
                 self._copy(layer)
             else:
                 large.append(layer)
@@ -85,18 +87,19 @@ class Layers:
         """A layer is left out if the user's folder has gone, or a command has put a link on the way to it."""
         mounts = {}
         for layer, way in self.ways.items():
-            if not (layer.folder.is_dir() and _make_upper(layer)):
+            if way in (Way.COPY, Way.EMPTY):
+                if _is_real_folder(layer.upper):
+                    mounts[layer.folder] = Mount("bind", layer.upper)
+            elif not (layer.folder.is_dir() and _make_upper(layer)):
                 continue
-            if way is Way.OVERLAY:
+            elif way is Way.OVERLAY:
                 mounts[layer.folder] = self._overlay(layer, hidden)
-            elif way is Way.READ_ONLY:
+            else:
                 mounts[layer.folder] = Mount("ro-bind", layer.folder)
                 for entry in entries_under(layer.upper):  # such as the files in it that git tracks
                     place = layer.folder / Path(entry).relative_to(layer.upper)
                     if entry.is_file(follow_symlinks=False) and place.is_file() and real(place) == place:
                         mounts[place] = Mount("bind", Path(entry))
-            else:
-                mounts[layer.folder] = Mount("bind", layer.upper)
         return mounts
 
     def _own(self, layer: Layer) -> Path:
@@ -201,6 +204,10 @@ def _copy_entry(entry: os.DirEntry[str], target: str, partial: Path) -> None:
                 shutil.copyfileobj(source, copy)
     shutil.copystat(entry, partial, follow_symlinks=False)
     shutil.move(partial, target)
+
+
+def _is_real_folder(path: Path) -> bool:
+    return real(path) == path and os.path.isdir(path)
 
 
 def _make_upper(layer: Layer) -> bool:

@@ -31,6 +31,10 @@ def program(name: str, project: Path) -> str | None:
     return shutil.which(name, path=os.pathsep.join(safe))
 
 
+def shell(project: Path) -> str:
+    return program("bash", project) or "/bin/sh"
+
+
 def links_on_the_way(path: Path) -> dict[Path, str]:
     """Each link that is followed to reach this absolute path, with the link's text."""
     links: dict[Path, str] = {}

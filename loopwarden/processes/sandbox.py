@@ -12,7 +12,6 @@ import os
 import re
 import stat
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from loopwarden.processes import bubblewrap, toolchains
@@ -20,10 +19,11 @@ from loopwarden.processes.bubblewrap import Mount
 from loopwarden.processes.layers import MOST_OF_A_CACHE, MOST_OF_A_PROJECT, NOTHING, Layer, Layers, Way
 from loopwarden.processes.mounts import Mounts
 from loopwarden.processes.outer import installed_folders, outer_mounts
-from loopwarden.processes.paths import links_on_the_way, name_for, real, steps
+from loopwarden.processes.paths import links_on_the_way, name_for, real, shell, steps
 from loopwarden.processes.ports import forwarding, relay
-from loopwarden.processes.tool_settings import tool_settings
+from loopwarden.processes.tool_settings import offline_variables, tool_settings
 from loopwarden.processes.toolchains import Kind
+from loopwarden.processes.view import Access, View
 from loopwarden.settings import Settings
 
 GPU_DEVICES = ("/dev/nvidia*", "/dev/kfd", "/dev/dri", "/dev/dxg")
@@ -31,57 +31,15 @@ GPU_DEVICES = ("/dev/nvidia*", "/dev/kfd", "/dev/dri", "/dev/dxg")
 _TMP = Path("/tmp")
 _KERNELS = (Path("/dev"), Path("/proc"))
 _EMPTY = {"/dev": Mount("dev"), "/proc": Mount("proc"), "/run": Mount("tmpfs"), "/var/tmp": Mount("tmpfs")}
+# In a part of a repository, the copy and the `.git` above it are mounts of their own.
+_VARIABLES = {"TMPDIR": str(_TMP), "GIT_DISCOVERY_ACROSS_FILESYSTEM": "1"}
 _NAMED_PATH = re.compile(r"""(?<![\w./])(?:\.\.|~)?/[^\s'";&|<>():]+""")
-_OFFLINE = {
-    "UV_OFFLINE": "1",
-    "CARGO_NET_OFFLINE": "true",
-    "PIP_RETRIES": "0",
-    "npm_config_prefer_offline": "true",
-    "npm_config_fetch_retries": "0",
-}
 _WITHOUT_OVERLAY = {
     Kind.TOOLCHAIN: (NOTHING, Way.READ_ONLY),
     Kind.PACKAGES: (MOST_OF_A_CACHE, Way.READ_ONLY),
     Kind.CACHE: (MOST_OF_A_CACHE, Way.EMPTY),
     Kind.ENVIRONMENT: (MOST_OF_A_PROJECT, Way.READ_ONLY),
 }
-
-
-@dataclass(frozen=True, slots=True)
-class View:
-    """What every command of a run sees. A path in a list is absolute, or is from the project."""
-
-    project: Path
-    copy: Path
-    """What is shown at the project's path. For work in place, that is the project."""
-    state: Path
-    """A folder for what is the run's own, such as its home and its /tmp."""
-    layers: Collection[str] = ()
-    """Folders of the project that the copy lacks. What commands write there goes to the copy."""
-    hidden: Collection[str | Path] = ()
-    read_only: Collection[str | Path] = ()
-    readable: Mapping[Path, Path] = field(default_factory=dict)
-    """Each place in the sandbox, with the file or folder to show there."""
-    writable: Mapping[Path, Path] = field(default_factory=dict)
-    top: Path | None = None
-    """The top of the repository around the project, if that is to be shown too."""
-
-
-@dataclass(frozen=True, slots=True)
-class Access:
-    """How one command's view differs from the run's."""
-
-    network: bool = False
-    ports: Mapping[int, Path] = field(default_factory=dict)
-    """Ports on the sandbox's own loopback, each with the Unix socket that it leads to."""
-    programs: Collection[str] = ()
-    """These are readable, with the installations around them."""
-    own: Collection[Path] = ()
-    """Folders that start empty and last for the run. Only commands that name them see what is in them."""
-    hidden: Collection[str | Path] = ()
-    read_only: Collection[str | Path] = ()
-    readable: Mapping[Path, Path] = field(default_factory=dict)
-    writable: Mapping[Path, Path] = field(default_factory=dict)
 
 
 class Sandbox:
@@ -107,10 +65,8 @@ class Sandbox:
             if not any(layer.folder in folder.parents for layer in layers):
                 layers.append(Layer(folder, self._own(folder), *_WITHOUT_OVERLAY[layered[folder]]))
         self._layers = Layers(self._project, self._state / "layers", layers, self._hidden)
-        files = dict(tool_settings(env, self._home))
         self._lasting = self._lasting_mounts(self._tool_homes(env))
-        self._write_settings(files)
-        self._offline = self._offline_options(env, files.values())
+        self._offline = self._set_tools_up(env)
 
     def shows_through(self, layer: str) -> bool:
         ways = {each.folder: way for each, way in self._layers.ways.items()}
@@ -145,13 +101,15 @@ class Sandbox:
             mounts |= doors
             self._own_home.chmod(stat.S_IRWXU)
             mounts.clear_the_ways([self._state])
-            options = ["--remount-ro", "/", "--chdir", str(self._project), "--setenv", "TMPDIR", str(_TMP)]
-            options += [
-                "--setenv",
-                "GIT_DISCOVERY_ACROSS_FILESYSTEM",
-                "1",
-            ]  # `.git` may be above the copy
-            options += ["--share-net"] if network else self._offline
+            options = [
+                "--remount-ro",
+                "/",
+                "--chdir",
+                str(self._project),
+                *(["--share-net"] if network else []),
+            ]
+            for name, value in (_VARIABLES if network else _VARIABLES | self._offline).items():
+                options += ["--setenv", name, value]
             yield [*bubblewrap.command(self._project, mounts, options), *forwarder]
 
     def _lasting_mounts(self, tool_homes: Collection[Path]) -> Mounts:
@@ -234,7 +192,7 @@ class Sandbox:
     def _needed(self, env: Mapping[str, str]) -> dict[Path, Kind]:
         named = _NAMED_PATH.findall(f"{self._settings.until} {self._settings.score}")
         programs = [os.path.normpath(self._project / os.path.expanduser(each)) for each in named]
-        needed = toolchains.needed(env, Path.home(), programs)
+        needed = toolchains.needed(env, Path.home(), [*programs, shell(self._project)])
         outer = installed_folders(self._view.top, self._project) if self._view.top else []
         for folder in (*outer, *(self._project / name for name in self._view.layers)):
             needed |= dict.fromkeys(toolchains.interpreter_of(folder, self._home), Kind.READ_ONLY)
@@ -269,26 +227,17 @@ class Sandbox:
             self._own(folder).mkdir(parents=True, exist_ok=True)
         return folders
 
-    def _write_settings(self, files: Mapping[Path, str]) -> None:
+    def _set_tools_up(self, env: Mapping[str, str]) -> dict[str, str]:
+        """Give package managers their settings. Returns the variables that they need with no network."""
+        files = dict(tool_settings(env, self._home))
         for file, text in files.items():
             own = self._own(real(file.parent) / file.name)
             if real(own) == own and not os.path.exists(own):
                 with contextlib.suppress(FileExistsError, NotADirectoryError, PermissionError):
                     own.parent.mkdir(parents=True, exist_ok=True)
                     own.write_text(text, "utf-8")
-
-    def _offline_options(self, env: Mapping[str, str], settings: Collection[str]) -> list[str]:
-        """With no network, package managers must make do with their caches, unless a mirror is in reach."""
-        said = "\n".join([*(env[name] for name in env.keys() - set(self._settings.env)), *settings])
-        if any(f":{port}" in said for port in self._settings.allow_port):
-            return []
-        variables = dict(_OFFLINE)
         empty = {layer.folder for layer, way in self._layers.ways.items() if way is Way.EMPTY}
-        if empty.intersection(map(real, toolchains.places(".cache/uv", env, self._home))):
-            variables["UV_NO_SYNC"] = "1"  # it would build the copy again, and has nothing to do it with
-        return [
-            word for name in variables.keys() - env.keys() for word in ("--setenv", name, variables[name])
-        ]
+        return offline_variables(env, self._home, self._settings, files.values(), empty)
 
 
 def gpu_devices() -> list[str]:

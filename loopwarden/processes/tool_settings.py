@@ -8,12 +8,14 @@ import io
 import json
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from loopwarden.processes.environment import holds_a_login
+from loopwarden.processes.paths import real
 from loopwarden.processes.toolchains import places
+from loopwarden.settings import Settings
 
 _PIP = r"\w+\.(index-url|extra-index-url|no-index|find-links|trusted-host|cert|timeout|break-system-packages)"
 _KEPT = {
@@ -27,6 +29,29 @@ _KEPT = {
     ".gradle/gradle.properties": r"org\.gradle\.(java\.home|parallel|caching|workers\.max)",
 }
 """For each file, the keys that are passed on."""
+_OFFLINE = {
+    "UV_OFFLINE": "1",
+    "CARGO_NET_OFFLINE": "true",
+    "PIP_RETRIES": "0",
+    "npm_config_prefer_offline": "true",
+    "npm_config_fetch_retries": "0",
+}
+
+
+def offline_variables(
+    env: Mapping[str, str], home: Path, settings: Settings, texts: Iterable[str], empty: Collection[Path]
+) -> dict[str, str]:
+    """With no network, package managers must make do with their caches, unless a mirror is in reach.
+
+    `texts` are their settings files, and `empty` the caches that commands get without their contents.
+    """
+    said = "\n".join([*(env[name] for name in env.keys() - set(settings.env)), *texts])
+    if any(f":{port}" in said for port in settings.allow_port):
+        return {}
+    variables = dict(_OFFLINE)
+    if any(real(cache) in empty for cache in places(".cache/uv", env, home)):
+        variables["UV_NO_SYNC"] = "1"  # it would build the copy again, and has nothing to do it with
+    return {name: value for name, value in variables.items() if name not in env}
 
 
 def tool_settings(env: Mapping[str, str], home: Path) -> Iterator[tuple[Path, str]]:

@@ -38,6 +38,7 @@ def test_a_small_layer_can_be_removed_whole(machine, overlays):
     fill(machine.project, {"dist/app": "built"})
     sh = machine.session(layers=["dist"])
     assert sh("cat dist/app && rm -r dist") == "built"
+    assert sh("ls") == machine.session(layers=["dist"])("ls") == ""
     assert contents(machine.project) == {"dist/app": b"built"}
 
 
