@@ -23,7 +23,7 @@ from loopwarden.processes.environment import available, environment, require_var
 from loopwarden.processes.paths import remove_tree, shell
 from loopwarden.processes.running import execute
 from loopwarden.processes.sandbox import Sandbox, gpu_devices
-from loopwarden.processes.scratch import MOST_SCRATCH, Space
+from loopwarden.processes.scratch import MOST_SCRATCH, Space, spare_room
 from loopwarden.processes.view import Access, View
 from loopwarden.settings import Settings
 from loopwarden.text import cut
@@ -127,7 +127,8 @@ class Commands:
                 if check:
                     remove_tree(sandbox.scratch(check=True))  # a crash may have left it
                     stack.callback(remove_tree, sandbox.scratch(check=True))
-                space = Space(scratch := sandbox.scratch(check=check))
+                stack.enter_context(spare_room((scratch := sandbox.scratch(check=check)).parent))
+                space = Space(scratch)
                 words = [*stack.enter_context(sandbox.entered(launch.access, scratch)), *words]
             deadline = time.monotonic() + timeout
             status, (output, *errors) = execute(

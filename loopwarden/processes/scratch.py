@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import shutil
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from loopwarden.processes.paths import opened_entries_under, remove_tree
@@ -11,6 +14,17 @@ from loopwarden.processes.paths import opened_entries_under, remove_tree
 MOST_SCRATCH = 10 * 2**30
 _RESERVE = 2**30
 """What a command must leave free. On a disk with less than twice that, it must leave half."""
+_SPARE = 16 * 2**20
+
+
+@contextlib.contextmanager
+def spare_room(folder: Path) -> Iterator[None]:
+    """Take some of the disk for a while. A command may fill the rest between two looks."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            file = stack.enter_context(tempfile.TemporaryFile(dir=folder))
+            os.posix_fallocate(file.fileno(), 0, min(_SPARE, shutil.disk_usage(folder).free // 4))
+        yield
 
 
 class Space:

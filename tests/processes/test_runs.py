@@ -108,12 +108,15 @@ def test_a_package_of_a_monorepo_sees_the_rest_of_it_but_not_its_secrets(machine
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("place", ["/tmp", "~"])
-def test_a_command_that_fills_the_journals_disk_is_stopped_and_the_run_can_end(machine, home, place):
+@pytest.mark.parametrize(
+    "filling",
+    ["while head -c 1M /dev/zero >> /tmp/large; do sleep 0.02; done; sleep 60", "cat /dev/zero > ~/large"],
+    ids=["slowly, in /tmp", "at once, in the home"],
+)
+def test_a_command_that_fills_the_journals_disk_is_stopped_and_the_run_can_end(machine, home, filling):
     """The journal is on a small disk of its own, in a namespace."""
     if subprocess.run(["unshare", "--map-root-user", "--mount", "true"]).returncode:
         unavailable("unshare cannot make a namespace here")
-    filling = f"while head -c 1M /dev/zero >> {place}/large; do sleep 0.02; done; sleep 60"
     small_disk = ["sh", "-c", f'mount -t tmpfs -o size=64m small {home} && exec "$@"', "sh"]
     with Provider([shell(filling), "Done."]) as server:
         job = ["run", "goal", *map(str, server.flags()), "--workspace", machine.project, "--shell", "--json"]
