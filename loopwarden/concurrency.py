@@ -116,16 +116,18 @@ async def offload(
     grace: float | None = GRACE,
     on_cancel: Callable[[], object] | None = None,
     late: Callable[[T], object] | None = None,
+    quick: bool = True,
 ) -> T:
     """Run a blocking function on a thread.
 
     A cancel calls `on_cancel`, waits `grace` seconds (None: for ever) and then goes on to the
     caller. If the function returns in that time, `late` gets its value, so that it is not lost.
+    A function that needs the event loop to finish is not `quick`.
     """
     job = _Job(function)
     pool.submit(job.work)
     try:
-        if not job.done_at_once():
+        if not (quick and job.done_at_once()):
             await job.finished()
     except asyncio.CancelledError:
         if on_cancel:
@@ -149,6 +151,13 @@ async def _on_thread(function: Callable[..., Any], *args: Any, **options: Any) -
     """`offload` a plain function with these options. It may hand back something to await."""
     value = await offload(partial(function, *args), **options)
     return await value if inspect.isawaitable(value) else value
+
+
+def invoke(function: Callable[..., Any], *args: Any) -> Awaitable[Any]:
+    """Call either kind of function from a coroutine, beside others."""
+    return (
+        function(*args) if inspect.iscoroutinefunction(function) else _on_thread(function, *args, quick=False)
+    )
 
 
 def invoke_sync(function: Callable[..., Any], *args: Any) -> Any:

@@ -30,10 +30,6 @@ class LeaseLost(StoreError):
     """Another driver has taken the run over, so this one may write no more."""
 
 
-class OutsideCapWarning(UserWarning):
-    """An agent was run from inside a capped run, with no `parent`, so that cap does not bind it."""
-
-
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say which extra provides it."""
     try:

@@ -80,6 +80,7 @@ def test_every_documented_name_parameter_command_and_flag_is_still_there(tmp_pat
     documented = set(shown(tmp_path / "docs/api"))
     old = {name: old[name] for name in old if name in documented or name.startswith("loopwarden ")}
     assert {"loopwarden.Context.acall", "loopwarden.tools.calculate", "loopwarden run --until"} <= old.keys()
+    del old["loopwarden.errors.OutsideCapWarning"]  # the changelog has the upgrade step
     for name in ("Context", "controller.Context", "controller.Hold", "journal.Store", "gateway.Serving"):
         old[f"loopwarden.{name}"] = None  # only loopwarden makes these
     old["loopwarden.Settings"] = [[name, "KEYWORD_ONLY", True] for name, *_ in old["loopwarden.Settings"]]

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from functools import partial
-from types import EllipsisType
 from typing import Any, TypeVar, overload
 
 from loopwarden.agent.extensions import Extension
@@ -20,13 +20,14 @@ from loopwarden.agent.resume import (
     switched,
 )
 from loopwarden.agent.session import Parts, Session, Start, cancel
-from loopwarden.agent.subagents import delegating_tool, outer_run, run_child
+from loopwarden.agent.subagents import as_child, delegating_tool
 from loopwarden.amounts import Amount
 from loopwarden.clock import Clock
 from loopwarden.concurrency import offload, run_sync
 from loopwarden.controller import Context, Slice, Wait
+from loopwarden.controller.children import Child, Parent, parent_of, run_child
 from loopwarden.controller.fallbacks import listed
-from loopwarden.errors import UsageError
+from loopwarden.errors import UnknownRun, UsageError
 from loopwarden.guards import Guard
 from loopwarden.journal import Home, Reason, Result, RunSpec, Stats, Store, open_store
 from loopwarden.journal.events import Replied, Started
@@ -35,10 +36,10 @@ from loopwarden.journal.spec import OWN_PROGRAM, Need, Part
 from loopwarden.models import HttpModel, Model, Price
 from loopwarden.models.demo import DemoModel
 from loopwarden.settings import OPTIONS, Group, Settings, known_name
-from loopwarden.tools import BUILT_IN, Tool, ToolContext, tool
+from loopwarden.text import brief
+from loopwarden.tools import BUILT_IN, Tool, tool
 
 F = TypeVar("F", bound=Callable[..., Any])
-Parent = Context | ToolContext | None | EllipsisType
 
 
 class Agent:
@@ -121,13 +122,10 @@ class Agent:
     def run(self, goal: str, *, run_id: str | None = None, parent: Parent = ...) -> Result:
         """Work on a goal until the run completes, stops or parks.
 
-        With a callback's context as `parent`, it is a child run, under the caps of that callback's run.
+        From a callback or a tool it is a child run, under that run's caps, unless `parent` is None.
         """
-        if context := _context(parent):
-            return context.lowlevel.block_on(partial(self._child, context, goal, run_id), "agent.arun(...)")
-        return run_sync(
-            self._drive(Start("run", run_id, goal, outer=None if parent is None else outer_run()))
-        )
+        _check_id(run_id, parent)
+        return self._block_on(partial(self._begin, Start("run", run_id, goal)), parent, "arun")
 
     async def arun(
         self, goal: str, *, run_id: str | None = None, slice: Slice | None = None, parent: Parent = ...
@@ -137,11 +135,8 @@ class Agent:
         With a `slice` of time, the run parks after that time or in any long wait, so that a scheduler can
         resume it.
         """
-        if context := _context(parent):
-            return await self._child(context, goal, run_id)
-        return await self._drive(
-            Start("run", run_id, goal, slice=slice, outer=None if parent is None else outer_run())
-        )
+        _check_id(run_id, parent)
+        return await self._begin(Start("run", run_id, goal, slice=slice), parent)
 
     def enqueue(self, goal: str, *, queue: str, run_id: str | None = None) -> Result:
         """Record a new run, parked before any work, for the scheduler behind `queue` to resume."""
@@ -153,20 +148,25 @@ class Agent:
         controller.on_open(park)
         return controller.run()
 
-    def resume(self, run_id: str, *, say: str | None = None, **changes: Any) -> Result:
+    def resume(self, run_id: str, *, say: str | None = None, parent: Parent = ..., **changes: Any) -> Result:
         """Go on with a parked or interrupted run, under its stored bounds and settings.
 
         Further keywords, such as `model="provider:name"`, change those settings for the rest of the run.
         """
-        return run_sync(self.aresume(run_id, say=say, **changes))
+        return self._block_on(partial(self.aresume, run_id, say=say, **changes), parent, "aresume")
 
     async def aresume(
-        self, run_id: str, *, slice: Slice | None = None, say: str | None = None, **changes: Any
+        self,
+        run_id: str,
+        *,
+        slice: Slice | None = None,
+        say: str | None = None,
+        parent: Parent = ...,
+        **changes: Any,
     ) -> Result:
         """`resume`, for a coroutine. `slice` is as in `arun`."""
         say, changes = None if say is None else check_said(say), checked_changes(changes, self.settings)
-        start = Start("resume", run_id, say=say, slice=slice, outer=outer_run(), changes=changes)
-        return await self._drive(start)
+        return await self._begin(Start("resume", run_id, say=say, slice=slice, changes=changes), parent)
 
     def continue_from(
         self,
@@ -176,14 +176,16 @@ class Agent:
         budget: Amount | None = None,
         run_id: str | None = None,
         from_step: int | None = None,
+        parent: Parent = ...,
     ) -> Result:
         """Start a new run from an ended one's history, by default with what was left of its budget.
 
         With `from_step`, the history and the workspace are those of that step, and the run may be parked.
         """
-        return run_sync(
-            self.acontinue_from(source, say=say, budget=budget, run_id=run_id, from_step=from_step)
+        begin = partial(
+            self.acontinue_from, source, say=say, budget=budget, run_id=run_id, from_step=from_step
         )
+        return self._block_on(begin, parent, "acontinue_from")
 
     async def acontinue_from(
         self,
@@ -193,17 +195,23 @@ class Agent:
         budget: Amount | None = None,
         run_id: str | None = None,
         from_step: int | None = None,
+        parent: Parent = ...,
     ) -> Result:
         """`continue_from`, for a coroutine."""
-        goal, changes = await offload(
-            partial(continuation, self.store, source, from_step, self.settings, budget)
+        parent = parent_of(parent, self)
+        store = await offload(partial(self._store_with, source, parent))
+        goal, changes = await offload(partial(continuation, store, source, from_step, self.settings, budget))
+        inherits = budget is None and "budget" in changes
+        start = Start(
+            "run", run_id, goal, source, say, store=store, from_step=from_step, takes_remainder=inherits
         )
-        start = Start("run", run_id, goal, source, say, outer=outer_run(), from_step=from_step)
-        return await self._drive(start, **changes)
+        return await self._begin(start, parent, **changes)
 
     def dry_run(self, goal: str) -> DryRun:
         """Make the first planning call, which is charged, and run no tool."""
-        result = run_sync(self._drive(Start("dry_run", None, goal, outer=outer_run())))
+        result = self._block_on(
+            partial(self._begin, Start("dry_run", None, goal, store=self.store)), ..., "arun"
+        )
         entries = self.store.events(result.run_id, kinds=[Replied.kind])
         plans = [entry.event.message for entry in entries if isinstance(entry.event, Replied)]
         return DryRun(plans[-1].calls, plans[-1].text, result) if plans else DryRun((), "", result)
@@ -271,19 +279,51 @@ class Agent:
             *(Need(Part.CODE, name) for name, has in code.items() if has),
         )
 
-    async def _child(self, parent: Context, goal: str, run_id: str | None) -> Result:
-        if run_id is not None:  # a second call under that id would get the first one's result
-            raise UsageError("a child's id is made by its parent; leave out run_id, and read the result's")
+    def _block_on(
+        self, begin: Callable[..., Coroutine[Any, Any, Result]], parent: Parent, instead: str
+    ) -> Result:
+        if context := parent_of(parent, self):
+            return context.lowlevel.block_on(partial(begin, parent=context), f"agent.{instead}(...)")
+        return run_sync(begin(parent=None))
 
-        async def drive(made_id: str) -> Result:
-            start = Start("run", None, goal, parent=parent, stops_parent=True)
-            return await run_child(self._drive, self._store_for(start), start, made_id)
+    async def _begin(self, start: Start, parent: Parent, **changes: Any) -> Result:
+        """Drive a run by itself, or as a child."""
+        if (context := parent_of(parent, self)) is None:
+            return await self._drive(start, **changes)
+        start, resuming = dataclasses.replace(start, parent=context), start.mode == "resume"
+        if resuming:
+            store = await offload(partial(self._store_with, start.run_id or "", context))
+            start = dataclasses.replace(start, store=store)
+        request: list[object] = [self.name, self.needs, self.settings.system, start.goal]
+        request += [start.continues, start.say, start.from_step] if start.continues else []
+        request += [start.mode] if start.mode == "dry_run" else []
+        writes = self.extensions or any(each.effect == "write" for each in self.tools)
 
-        return await parent.lowlevel.child((self.name, self.needs, self.settings.system, goal), drive)
+        def drive(start: Start) -> Awaitable[Result]:
+            return self._drive(start, **{} if start.mode == "resume" else changes)
+
+        child = Child(
+            self,
+            request,
+            [*self.tools, self.evaluate, self.improve],
+            f"the agent {self.name} ({brief(start.goal or start.run_id or '')})" if writes else "",
+            await offload(partial(self._store_for, start)),
+            partial(as_child, drive, start),
+            start.run_id,
+            resuming,
+        )
+        return await run_child(context, child)
 
     def _store_for(self, start: Start) -> Store:
         """A child's run is kept with its parent's."""
-        return (start.parent and start.parent.store) or self.store
+        return start.store or (start.parent and start.parent.store) or self.store
+
+    def _store_with(self, run_id: str, parent: Context | None) -> Store:
+        """The store that has this run, which may be an earlier child of the parent's."""
+        with contextlib.suppress(UnknownRun):
+            if parent and parent.store and parent.store.run(run_id):
+                return parent.store
+        return self.store
 
     def _session(self, start: Start, changes: dict[str, Any]) -> Session:
         """A run that is resumed or continued gets the settings on its record, where the agent has none."""
@@ -320,16 +360,14 @@ class Agent:
         if result.stop_reason is not Reason.HANDOVER and result.resume_at is None:  # it needs a person
             await self.notifications["complete" if result.state.terminal else "waiting"].tell(result)
         # A child that hits its parent's cap stops the parent too, which would otherwise loop for ever.
-        if start.stops_parent and (stop := session.controller.stopped_by_parent):
+        if not start.as_tool and (stop := session.controller.stopped_by_parent):
             raise stop
         return result
 
 
-def _context(parent: Parent) -> Context | None:
-    context = parent.run if isinstance(parent, ToolContext) else parent
-    if not isinstance(context, Context | None | EllipsisType):
-        raise UsageError(f"parent takes a callback's context or a ToolContext, not {parent!r:.60}")
-    return context if isinstance(context, Context) else None
+def _check_id(run_id: str | None, parent: Parent) -> None:
+    if run_id is not None and parent not in (None, ...):
+        raise UsageError("a child's id is made by its parent; leave out run_id, and read the result's")
 
 
 def model_for(settings: Settings) -> Model:

@@ -79,6 +79,7 @@ class Phases:
     async def _verdict(self, ctx: Context, answer: str) -> Evaluation:
         for evaluator in self.setup.evaluators:
             await ctx.commit()  # it may be slow, and the reply is paid for
+            ctx.lowlevel.calling(evaluator.function)
             verdict = await evaluator(answer, self._turn(ctx))
             ctx.lowlevel.check_calls()
             if isinstance(verdict, str):
@@ -92,6 +93,7 @@ class Phases:
 
     async def _ask_improver(self, improver: Callback, ctx: Context) -> None:
         turn = self._turn(ctx)
+        ctx.lowlevel.calling(improver.function)
         advice = await improver(turn)
         ctx.lowlevel.check_calls()
         if isinstance(advice, str) and advice:

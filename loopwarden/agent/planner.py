@@ -9,7 +9,7 @@ from typing import Any
 
 from loopwarden.agent.conversation import Conversation
 from loopwarden.agent.notifications import Notifications, Step
-from loopwarden.controller import Context, Stop
+from loopwarden.controller import Context
 from loopwarden.controller.model_call import LEAST_REPLY, WHOLE_REPLY, ModelCall
 from loopwarden.journal import Reason
 from loopwarden.messages import Message, ToolSpec
@@ -108,8 +108,9 @@ class Planner:
         try:
             return await call.send(model, request, self._frames[model.name])
         except CallFailed as error:
-            overflow = error.fault is Fault.OVERFLOW
-            raise (Overflow(str(error)) if overflow else Stop(Reason.ERROR, str(error))) from error
+            if error.fault is Fault.OVERFLOW:
+                raise Overflow(str(error)) from error
+            raise ctx.lowlevel.halt(Reason.PROVIDER_REFUSED, str(error)) from error
         finally:
             if call.error:
                 ctx.tell(self._notifications["error"], call.error)

@@ -9,9 +9,9 @@ from typing import Any
 
 from loopwarden.agent.bounds import is_free
 from loopwarden.agent.conversation import FOLD, Conversation
-from loopwarden.amounts import MONEY, Amount
+from loopwarden.amounts import Amount
 from loopwarden.errors import UsageError
-from loopwarden.journal import Entry, Fold, RunSpec, RunState, Store
+from loopwarden.journal import Entry, Fold, RunSpec, RunState, Store, remainders
 from loopwarden.journal import events as ev
 from loopwarden.journal.spec import Need, Part
 from loopwarden.journal.store import RUN_FOLD
@@ -107,9 +107,7 @@ def continuation(
     if budget is not None:
         changes["budget"] = budget
     elif old.cap is not None:
-        left = MONEY.subtract(old.cap, (old.spent + old.held).of(old.policy.unit))
-        if left <= 0:
-            raise UsageError(f"run {source} spent its whole budget; give the new run one")
+        left = remainders.remainder(store, source).left or old.cap
         has_another_cap = own.budget not in (None, "unlimited", old.policy.cap)
         if has_another_cap and own.budget_unit == old.policy.unit:
             left = min(left, Decimal(own.budget or 0))

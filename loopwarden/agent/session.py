@@ -24,14 +24,13 @@ from loopwarden.clock import Clock
 from loopwarden.concurrency import offload, run_sync
 from loopwarden.controller import Context, Controller, Slice
 from loopwarden.controller.fallbacks import Fallback
-from loopwarden.controller.lowlevel import LowLevel
 from loopwarden.controller.model_call import check_priced
 from loopwarden.controller.notifier import command_files
 from loopwarden.errors import RunBusy, UsageError
 from loopwarden.fsm import State
 from loopwarden.guards import Guard
 from loopwarden.guards.runner import GuardRunner
-from loopwarden.journal import Entry, Result, RunSpec, Store, home_folder
+from loopwarden.journal import Result, RunSpec, Store, home_folder
 from loopwarden.journal import events as ev
 from loopwarden.journal.spec import OWN_PROGRAM, Need, Part
 from loopwarden.models import Model
@@ -76,10 +75,12 @@ class Start:
     parent: Context | None = None
     slice: Slice | None = None
     queue: str | None = None
-    outer: LowLevel | None = None
-    """The run that this one was started from, but is not a child of."""
-    stops_parent: bool = False
-    """If it stops at a parent's cap, that parent stops too."""
+    as_tool: bool = False
+    """Its parent's model is told of whatever ends it, and can go on without it."""
+    store: Store | None = None
+    """Where the run is kept, if not with its parent or in the agent's home."""
+    takes_remainder: bool = False
+    """Its budget is what the run that it continues had left."""
     changes: Mapping[str, Any] = field(default_factory=dict)
     """The settings that a resume changes for good."""
     from_step: int | None = None
@@ -125,6 +126,10 @@ class Session:
         else:
             with contextlib.suppress(UsageError):  # nothing may keep a run from being cancelled
                 self.controller.apply_settings(settings.updated({"fallback": ()}), folder=self._spec.folder)
+        if start.as_tool:
+            self.controller.context.lowlevel.end_on_failure()
+        if start.continues and start.takes_remainder:
+            self.controller.context.lowlevel.take_remainder_of(start.continues)
         window = settings.context_window or (model and model.context_window) or settings.max_tool_output
         self.conversation = Conversation(
             longest_result=min(settings.max_tool_output, window), cache_window=settings.duplicate_window
@@ -159,14 +164,7 @@ class Session:
             if parts.model:
                 self._bind(setup, parts.model)
             forward(controller, parts.notifications)
-            if start.outer:
-                controller.on_event(self._tell_outer)
-            result = await (controller.aresume if self._resuming else controller.arun)(slice=start.slice)
-            while start.parent and result.question:  # a sub-agent's question is asked by its parent
-                answer = controller.approve if start.parent.ask(result.question) else controller.deny
-                await offload(answer, grace=None)
-                result = await controller.arun(slice=start.slice)
-            return result
+            return await (controller.aresume if self._resuming else controller.arun)(slice=start.slice)
 
     def pause(self) -> None:
         self._pause_wanted = True
@@ -208,8 +206,12 @@ class Session:
         return spec, bool(policy.shared_budget or (policy.cap and policy.unit == "usd"))
 
     def _limits(self) -> dict[str, Any]:
-        model = self._parts.model
-        return bounds.limits(self._parts.settings, paid=not bounds.is_free(model)) if model else {}
+        model, defaults = self._parts.model, {} if self._resuming else bounds.DEFAULT_LIMITS
+        return (
+            bounds.limits(self._parts.settings, paid=not bounds.is_free(model), defaults=defaults)
+            if model
+            else {}
+        )
 
     def _bind(self, setup: Setup, model: Model) -> None:
         parts, settings, conversation = self._parts, self._parts.settings, self.conversation
@@ -224,11 +226,6 @@ class Session:
         )
         guarding = Guarding(GuardRunner(parts.guards, settings.stuck_threshold), conversation)
         Phases(setup, conversation, planner, self._executor, guarding).bind()
-
-    async def _tell_outer(self, entry: Entry) -> None:
-        outer, spent = self._start.outer, entry.event
-        if outer and isinstance(spent, ev.Spent) and spent.amount.cost:
-            await outer.spent_outside(entry.run_id, self._spec.model, spent.amount.cost)
 
     async def _open(self, ctx: Context) -> None:
         self._opened = True

@@ -41,9 +41,9 @@ class Reservation:
 class Accounts:
     """A child run enters everything in the accounts of its parents too."""
 
-    def __init__(self, recorder: Recorder, parent: Accounts | None) -> None:
+    def __init__(self, recorder: Recorder) -> None:
         self.recorder, self.fold = recorder, recorder.fold
-        self.parents: tuple[Accounts, ...] = parent.family if parent else ()
+        self.parents: tuple[Accounts, ...] = ()
         self.link: EnforcerLink | None = None
         self.shared: SharedBudget | None = None
         self.in_use = False
@@ -62,6 +62,11 @@ class Accounts:
     @property
     def root(self) -> Accounts:
         return self.family[-1]
+
+    @property
+    def has_users_hold(self) -> bool:
+        """Whether a hold from `ctx.reserve` is open."""
+        return any(not each.is_fee for each in self._open & self.root.not_for_models)
 
     @property
     def shared_terms(self) -> tuple[Decimal, float | None] | None:

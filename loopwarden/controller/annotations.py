@@ -6,24 +6,70 @@ import inspect
 import json
 import logging
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, get_type_hints
 
+from loopwarden.errors import UsageError
+from loopwarden.journal.codec import plain
 from loopwarden.log import log
 
 
-def restored(data: Any, function: Callable[..., Any]) -> Any:
-    """`data`, which is JSON data, as the type of `function`'s return annotation, or as it is without one."""
-    function = _annotated(function)
-    if data is None or "return" not in getattr(function, "__annotations__", {}):
-        return data
-    from pydantic import TypeAdapter
+def restored(data: Any, function: Callable[..., Any], *, strict: bool) -> Any:
+    """`data`, which is JSON data, as the type of `function`'s return annotation, or as it is without one.
+
+    If it does not fit and we are `strict`, the type has changed since it was stored, and that is an error.
+    """
+    from pydantic import ValidationError
 
     try:
-        return TypeAdapter(_return_type(function)).validate_json(json.dumps(data), by_name=True)
-    except Exception as error:  # the type has changed since, or is one that pydantic does not know
-        log(logging.WARNING, "result_left_as_json", function=function.__qualname__, error=str(error))
-        return data
+        return _validated(data, function)
+    except Exception as error:  # also for a type that pydantic does not know
+        name = _annotated(function).__qualname__
+        if not (strict and isinstance(error, ValidationError)):
+            log(logging.WARNING, "result_left_as_json", function=name, error=str(error))
+            return data
+        problems = (
+            f"{'.'.join(map(str, each['loc']))}: {each['msg']}".strip(": ") for each in error.errors()
+        )
+        raise UsageError(
+            f"what {name} returned earlier no longer fits {error.title} ({'; '.join(problems)[:500]}); "
+            "give each new field a default, or go back to the old type"
+        ) from None
+
+
+def is_untyped(value: Any, function: Callable[..., Any]) -> bool:
+    """Whether it is plain data that does not fit the function's return annotation."""
+    if type(value) not in (dict, list, tuple, str, int, float, bool):
+        return False
+    if getattr(function, "__annotations__", {}).get("return") in (type(value), type(value).__name__):
+        return False
+    try:
+        _validated(value, function)
+    except Exception:
+        return True
+    return False
+
+
+def _validated(value: Any, function: Callable[..., Any]) -> Any:
+    function = _annotated(function)
+    if value is None or "return" not in getattr(function, "__annotations__", {}):
+        return value
+    kind, text = _return_type(function), json.dumps(plain(value, money=str))
+    return _adapter_for(kind).validate_json(text, by_name=True)
+
+
+def _adapter_for(kind: Any) -> Any:
+    try:
+        return _adapter(kind)
+    except TypeError:  # a type whose annotations cannot be hashed
+        return _adapter.__wrapped__(kind)
+
+
+@lru_cache(maxsize=128, typed=True)
+def _adapter(kind: Any) -> Any:
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(kind)
 
 
 def _annotated(function: Any) -> Any:

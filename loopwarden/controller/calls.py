@@ -9,13 +9,12 @@ import copy
 import json
 import re
 from collections.abc import Callable, Coroutine
-from functools import lru_cache, partial
-from numbers import Number
-from pathlib import PurePath
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from loopwarden.amounts import count
 from loopwarden.concurrency import on_event_loop, run_sync
+from loopwarden.controller import replay
 from loopwarden.controller.annotations import restored
 from loopwarden.controller.interrupts import Wait
 from loopwarden.controller.model_call import WHOLE_REPLY, ModelCall
@@ -79,6 +78,7 @@ async def call_model(
             problem = str(error)
             again = Message("user", f"That is not valid: {problem}\nReply again, with only the JSON.")
             messages = [Message("user", prompt), Message("assistant", text), again]
+    run.unusable += (f"{key}.{attempt}" for attempt in range(REPAIRS + 1))
     raise OutputError(f"{model.name} gave no usable reply in {REPAIRS + 1} tries; the last: {problem}", text)
 
 
@@ -119,11 +119,19 @@ async def _reply(run: Run, model: Model, request: Request, whole: int, key: str)
 async def call_tool(run: Run, function: Tool | Callable[..., Any], arguments: dict[str, Any]) -> Any:
     """What the tool returned. Any failure is raised as a ToolError."""
     declared = function if isinstance(function, Tool) else _declared(function)
-    run.open()
-    key, fold = run.scope.key(declared.name, arguments, _bound(declared.handler)), run.fold
+    scope, fold = run.scope, run.fold
+    description = replay.describe(run, scope)
+    given = {name: description.of_argument(value) for name, value in arguments.items()}
+    bound = {} if description.name(function) == declared.name else description.of(function)
+    key = replay.claim(run, scope, declared.name, given, bound)
     call = ToolRun(run, ToolCall(key, declared.name, arguments), key, fold.tool_starts.get(key, 0), key=key)
     if key not in fold.tool_results:
-        await call.perform(declared, call.check(declared))
+        checked, call.scope = call.check(declared), scope.name
+        if _must_not_repeat(declared):
+            call.write = call.shown(200)
+            await replay.check_new_write(run, scope, key, call.write)
+        with description.in_use():
+            await call.perform(declared, checked)
         with contextlib.suppress(Exception):  # a copy, since the callback may change what it is given
             run.returned[key] = copy.deepcopy(call.value)
         await run.recorder.commit_while_held()
@@ -134,7 +142,13 @@ async def call_tool(run: Run, function: Tool | Callable[..., Any], arguments: di
         raise ToolError(failed["message"], failed["error"]) from (call.error and call.error.__cause__)
     if key in run.returned:
         return copy.deepcopy(run.returned[key])
-    return restored(copy.deepcopy(finished.value), declared.handler)
+    return restored(copy.deepcopy(finished.value), declared.handler, strict=not finished.untyped)
+
+
+def _must_not_repeat(tool: Tool) -> bool:
+    """A tool that takes a ToolContext may be idempotent only by its key, and another call has another key."""
+    by_its_key = tool.effect == "idempotent" and tool.context_parameter is not None
+    return (tool.effect == "write" or by_its_key) and not tool.polling
 
 
 def block_on(run: Run, make: Callable[[], Coroutine[Any, Any, T]], instead: str) -> T:
@@ -167,14 +181,6 @@ _named = lru_cache(maxsize=64)(HttpModel)
 def _declared(function: Callable[..., Any]) -> Tool:
     name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
     return tool(function, name=re.sub(r"[^A-Za-z0-9_-]", "", name)[:64] or "tool")
-
-
-def _bound(function: Callable[..., Any]) -> dict[object, object]:
-    """A partial's plain values. Its objects are left out, since they may look different at the next entry."""
-    if not isinstance(function, partial):
-        return {}
-    given = [*enumerate(function.args), *function.keywords.items()]
-    return {name: value for name, value in given if isinstance(value, str | bytes | Number | PurePath)}
 
 
 def _text(value: object, what: str) -> str:

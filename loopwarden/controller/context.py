@@ -17,6 +17,7 @@ from loopwarden.controller.interrupts import Stop
 from loopwarden.controller.listeners import Listeners
 from loopwarden.controller.lowlevel import LowLevel
 from loopwarden.controller.manual import Manual
+from loopwarden.controller.mapping import side_by_side
 from loopwarden.controller.run import Run
 from loopwarden.errors import StoreError, UsageError
 from loopwarden.fsm import State
@@ -28,6 +29,7 @@ from loopwarden.models.base import Model
 from loopwarden.tools import Tool
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 
 class Context:
@@ -99,7 +101,7 @@ class Context:
     @property
     def guidance(self) -> tuple[str, ...]:
         """All that people have said to the run, oldest first."""
-        return tuple(self._fold.guidance)
+        return (*self._fold.earlier_guidance, *self._fold.guidance)
 
     @property
     def result(self) -> Result:
@@ -233,6 +235,19 @@ class Context:
         """`run_tool`, for a coroutine."""
         return await self._keyed(calls.call_tool, tool, arguments)
 
+    def map(self, function: Callable[[Item], Awaitable[T] | T], items: Iterable[Item]) -> list[T]:
+        """What `function` gives for each item, in order. As many run at once as `max_concurrency` allows.
+
+        A plain function runs on threads that are inside this run. After an exception no more items are
+        begun, and it is raised once those under way have finished.
+        """
+        return self.lowlevel.block_on(partial(self.amap, function, list(items)), "ctx.amap(...)")
+
+    async def amap(self, function: Callable[[Item], Awaitable[T] | T], items: Iterable[Item]) -> list[T]:
+        """`map`, for a coroutine."""
+        self._run.open()
+        return await side_by_side(self._run, function, list(items))
+
     def reserve(self, worst_case: Amount | Spend | Quote, label: str = "") -> Hold:
         """A hold for one call. If it does not fit, entering it makes the run wait, ask or stop."""
         self._run.open()
@@ -270,7 +285,7 @@ class Context:
 
     async def listen(self) -> tuple[str, ...]:
         """Take up what has been said since the cycle began, and return it. It joins this cycle's `said`."""
-        before = len(self._fold.guidance)
+        before = len(self.guidance)
         await self.store.call(self._run.hear) if self.store else self._run.hear()
         return self.guidance[before:]
 

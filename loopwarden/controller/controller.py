@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import secrets
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from datetime import timedelta
 from functools import partial
@@ -15,14 +15,16 @@ from typing import Any, TypeVar, get_args
 from loopwarden.amounts import Amount, count, dollars, finite, limit, seconds
 from loopwarden.budget import BudgetAction, BudgetEnforcer, Spend, Thresholds, Unit
 from loopwarden.clock import Clock, SystemClock
-from loopwarden.concurrency import Callback, run_sync
+from loopwarden.concurrency import Callback, offload, run_sync
+from loopwarden.controller.children import Parent, parent_of, run_controller
 from loopwarden.controller.context import Context
-from loopwarden.controller.driver import REQUESTS, Driver, Slice
+from loopwarden.controller.driver import Driver, Slice
 from loopwarden.controller.enforcer_link import EnforcerLink
 from loopwarden.controller.fallbacks import Fallback
-from loopwarden.controller.interrupts import Interrupt, Stop, Wait
+from loopwarden.controller.interrupts import REQUESTS, Interrupt, Stop, Wait
 from loopwarden.controller.manual import Manual
 from loopwarden.controller.recorder import Recorder
+from loopwarden.controller.resuming import prepare_continuation
 from loopwarden.controller.run import CallOptions, Handler, Run
 from loopwarden.controller.unattended import configure
 from loopwarden.errors import RunBusy, StoreError, UsageError
@@ -30,7 +32,7 @@ from loopwarden.fsm import Move, State
 from loopwarden.journal import Fold, Home, Policy, Reason, Result, RunSpec, Store, open_store
 from loopwarden.journal import events as ev
 from loopwarden.journal.inbox import check_said
-from loopwarden.journal.ledger import check_name, check_raise
+from loopwarden.journal.ledger import check_name, check_raise, is_name
 from loopwarden.journal.values import OnEscalate
 from loopwarden.models.base import Model
 from loopwarden.settings import Settings
@@ -57,7 +59,7 @@ class Controller:
         max_tokens: Amount | None = None,
         max_tool_calls: Amount | None = None,
         timeout: Duration | None = None,
-        parent: Context | None = None,
+        parent: Parent = ...,
         clock: Clock | None = None,
         metadata: Mapping[str, Any] | None = None,
         budget_unit: Unit | str = Unit.USD,
@@ -79,11 +81,9 @@ class Controller:
         terms = given or BudgetEnforcer(budget, unit=budget_unit, thresholds=thresholds)  # type: ignore[arg-type]
         if on_escalate not in get_args(OnEscalate):
             raise UsageError(f"on_escalate is ask, continue or stop, not {on_escalate!r}")
-        if parent and shared_budget:
-            if shared_budget != parent._run.accounts.root.fold.policy.shared_budget:
-                raise UsageError("a child run draws on its parent's shared budget, and cannot have another")
-            shared_budget = None
-        if shared_budget and not home:
+        self._parent, self._has_own_id = parent, run_id is not None
+        parent = parent_of(parent, self)
+        if shared_budget and not (home or parent):
             raise UsageError("a shared budget is kept in a store, so the Controller needs a home")
         policy = Policy(
             cap=terms.cap,
@@ -99,21 +99,18 @@ class Controller:
             timeout=finite(limit(seconds)(timeout, "timeout")),
         )
         run_id = secrets.token_hex(6) if run_id is None else check_name(run_id, "a run's id")
-        store = (parent and parent.store) or (open_store(home) if home else None)
-        if store and shared_budget:
+        store = open_store(home) if home else None
+        if store and shared_budget and not parent:
             store.budgets.get(shared_budget)
         options = CallOptions(
             count(model_retries, "model_retries"),
             finite(limit(seconds)(tool_timeout, "tool_timeout")),
             {model.name: model for model in models},
         )
-        # In a store that does not have its parent, a run is listed as one of its own.
-        parent_id = parent.run_id if parent and parent.store is store else None
-        started = ev.Started(goal, policy, parent_id, dict(metadata or {}))
-        if parent:
-            parent._run.open()
         self._recorder = Recorder(run_id, store, clock or SystemClock())
-        self._run = Run(self._recorder, started, options, parent._run if parent else None)
+        self._run = Run(self._recorder, ev.Started(goal, policy, None, dict(metadata or {})), options)
+        if parent:
+            self._run.adopt(parent._run)
         self._around: list[Callable[[], AbstractAsyncContextManager[object]]] = []
         self._manual = Manual(self._run)
         self.context = self._run.context = Context(self._run)
@@ -152,7 +149,7 @@ class Controller:
     def stopped_by_parent(self) -> Stop | None:
         """The stop that ended the run, if that was at a parent's cap."""
         stop = self._run.stop
-        return stop if stop and stop.run_id not in (None, self.run_id) else None
+        return stop if stop and self._run.is_a_parents(stop) else None
 
     @property
     def run_id(self) -> str:
@@ -307,7 +304,7 @@ class Controller:
 
     def run(self) -> Result:
         """Cycle until the run completes, stops or parks. Call it again to go on with a parked run."""
-        return run_sync(self.arun())
+        return self._block_on(self.arun, "arun()")
 
     async def arun(self, *, slice: Slice | None = None) -> Result:
         """`run`, for a coroutine.
@@ -315,6 +312,72 @@ class Controller:
         With a `slice` of time, the run parks after that time or in any long wait, so that a scheduler can
         resume it.
         """
+        run = self._run
+        if (parent := self._calling_parent()) and not RunSpec.of(run.started):  # an agent sees to its own
+            return await run_controller(parent, run, self, self._drive, has_own_id=self._has_own_id)
+        return await self._drive(slice)
+
+    def resume(self, run_id: str | None = None) -> Result:
+        """Go on with a stored run, by default the one with this Controller's id.
+
+        The run keeps its budget and limits, unless this Controller has lower ones. A resume that is refused
+        leaves the run as it was.
+        """
+        return self._block_on(partial(self.aresume, run_id), "aresume(...)")
+
+    async def aresume(self, run_id: str | None = None, *, slice: Slice | None = None) -> Result:
+        """`resume`, for a coroutine. `slice` is as in `arun`."""
+        recorder, before = self._recorder, self.run_id
+        if recorder.seq and run_id not in (None, self.run_id):
+            raise UsageError(f"this Controller has run {self.run_id}; make a new one to resume {run_id}")
+        if not recorder.seq:
+            if recorder.store is None:
+                raise UsageError("only a Controller with a home can resume a run")
+            recorder.run_id, self._run.resuming = run_id or self.run_id, True
+        try:
+            return await self.arun(slice=slice)
+        finally:
+            if not recorder.seq:  # so `run()` can start it, under the id that a later resume will ask for
+                self._run.resuming = False
+                keeps_its_own = self._has_own_id or not is_name(self.run_id)
+                recorder.run_id, self._has_own_id = before if keeps_its_own else self.run_id, True
+
+    def continue_from(self, source: str, *, budget: Amount | None = None) -> Result:
+        """Start this Controller's run with the goal, the state and the best result of one that has ended.
+
+        With no budget, here or on the Controller, it gets what that run had left.
+        """
+        return self._block_on(partial(self.acontinue_from, source, budget=budget), "acontinue_from(...)")
+
+    async def acontinue_from(self, source: str, *, budget: Amount | None = None) -> Result:
+        """`continue_from`, for a coroutine."""
+        if self._recorder.seq:
+            raise UsageError(f"this Controller has run {self.run_id}; make a new one to continue {source}")
+        if self._recorder.store is None:
+            raise UsageError("only a Controller with a home can continue a run")
+        await self._recorder.store.call(partial(prepare_continuation, self._run, source, budget))
+        return await self.arun()
+
+    def _calling_parent(self) -> Context | None:
+        """The parent whose callback or tool we are called from. A Controller made elsewhere finds it now."""
+        run = self._run
+        if not (run.parent or run.driven) and (found := parent_of(self._parent, self)):
+            run.adopt(found._run)
+        return run.parent.context if run.parent and run.parent_is_calling else None
+
+    def _block_on(self, make: Callable[[], Coroutine[Any, Any, Result]], instead: str) -> Result:
+        parent = self._calling_parent()
+        return parent.lowlevel.block_on(make, f"controller.{instead}") if parent else run_sync(make())
+
+    async def _drive(self, slice: Slice | None) -> Result:
+        """A child's questions are asked by its parent."""
+        run, result = self._run, await self._drive_once(slice)
+        while run.parent and result.question and (run.parent_is_calling or RunSpec.of(run.started)):
+            await offload(self.approve if run.parent.ask(result.question) else self.deny, grace=None)
+            result = await self._drive_once(slice)
+        return result
+
+    async def _drive_once(self, slice: Slice | None) -> Result:
         run = self._run
         driver = Driver(run, slice=slice)
         with run.lock:
@@ -333,21 +396,6 @@ class Controller:
             with contextlib.suppress(RunBusy, StoreError):
                 await _cancel_children(store, self.run_id)
         return result
-
-    def resume(self, run_id: str | None = None) -> Result:
-        """Go on with a stored run, by default the one with this Controller's id, under its stored bounds."""
-        return run_sync(self.aresume(run_id))
-
-    async def aresume(self, run_id: str | None = None, *, slice: Slice | None = None) -> Result:
-        """`resume`, for a coroutine. `slice` is as in `arun`."""
-        recorder = self._recorder
-        if not recorder.seq:
-            if recorder.store is None:
-                raise UsageError("only a Controller with a home can resume a run")
-            recorder.run_id, self._run.resuming = run_id or self.run_id, True
-        elif run_id not in (None, self.run_id):
-            raise UsageError(f"this Controller has run {self.run_id}; make a new one to resume {run_id}")
-        return await self.arun(slice=slice)
 
     def _requested(self, request: str) -> None:
         """Another process has asked for a pause or a cancel. A hand-driven run is its user's to pause."""
@@ -371,7 +419,7 @@ async def park(store: Store, run_id: str, reason: Reason, detail: str) -> Result
     def wait() -> None:
         raise Wait(reason, detail)
 
-    controller = Controller(home=store, metadata=RunSpec().to_metadata())
+    controller = Controller(home=store, parent=None, metadata=RunSpec().to_metadata())
     controller.on_open(wait)
     return await controller.aresume(run_id, slice=0)
 

@@ -12,31 +12,26 @@ from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
 
-from loopwarden.amounts import Amount, seconds
+from loopwarden.amounts import Amount, seconds, show_seconds
 from loopwarden.clock import backoff
 from loopwarden.concurrency import Callback, StillRunning, offload
+from loopwarden.controller import resuming
 from loopwarden.controller.engine import Engine
 from loopwarden.controller.interrupts import Interrupt, Stop, Wait
 from loopwarden.controller.notifier import LONG_WAIT
+from loopwarden.controller.outages import LONGEST_BETWEEN_DEAR_TRIES, LONGEST_BETWEEN_TRIES
 from loopwarden.controller.run import Run
-from loopwarden.errors import StoreError, UsageError
+from loopwarden.errors import StoreError
 from loopwarden.fsm import NEXT, PHASES, State
-from loopwarden.journal import Reason, Result, RunSpec
-from loopwarden.journal import events as ev
-from loopwarden.models.base import CallFailed
+from loopwarden.journal import Reason, Result
+from loopwarden.models.base import CallFailed, OutputError
 
 T = TypeVar("T")
 Slice = Amount | timedelta | Callable[[], bool]
 """A length of time, or a function that says after each cycle whether to hand the run over."""
 
-REQUESTS: dict[str, Callable[[], Interrupt]] = {
-    "cancel": lambda: Stop(Reason.CANCELLED, "cancelled on request"),
-    "pause": lambda: Wait(Reason.PAUSED, "paused on request"),
-    "lost": lambda: Wait(Reason.STORE_FAILED, "another driver has taken the run over"),
-}
 _RECHECK_SECONDS = 5.0  # how soon a change to a shared budget ends the wait for its refill
 _WORTH_A_HANDOVER = 2.0
-_LONGEST_BACKOFF = 300.0
 
 
 def pause_grace() -> float:
@@ -56,6 +51,7 @@ class Driver(Engine):
         self._loop = asyncio.get_running_loop()
         self._work: asyncio.Task[Interrupt | None] | None = None
         self._grace, self._grace_ends = pause_grace(), math.inf
+        self._cost_at_failure = run.fold.spent.cost
 
     def signal(self, interrupt: Interrupt) -> None:
         """Interrupt the work in flight, from any thread. A stop outranks a pause."""
@@ -137,33 +133,8 @@ class Driver(Engine):
         await self._recorder.outbox.flush()
 
     def _acquire(self) -> None:
-        run, recorder, store = self._run, self._recorder, self._recorder.store
-        if not run.resuming and not recorder.seq:
-            run.open()
-            recorder.flush()
-            run.accounts.refresh_shared()
-            return
-        seen = recorder.seq
-        if store and not seen and not RunSpec.of(run.started) and RunSpec.of(store.started(recorder.run_id)):
-            # Bare callbacks would run an agent's run to its end, and do none of its work.
-            raise UsageError(
-                f"run {recorder.run_id} is an agent's; resume it with that agent, not a Controller"
-            )
-        recorder.acquire(unpause=bool(run.parent) or not run.scheduled)  # only a person ends a pause
-        if recorder.seq != seen:
-            run.restore_types()
-        run.accounts.load()
-        if self._run.state.terminal:
-            return
-        recorder.record(ev.Resumed())
-        run.accounts.abandon()
-        if store:
-            run.accounts.refresh_shared()  # first, since a raised budget overrides a denial
-            info = store.run(recorder.run_id)
-            if info.answer and (stop := run.answer(info.answer)):
-                self.signal(stop)
-            if info.request:
-                self.signal(REQUESTS[info.request]())
+        if stop := resuming.acquire(self._run):
+            self.signal(stop)
 
     async def _work_until_interrupted(self) -> Interrupt | None:
         """The stop or the parking wait that ended the work, or None if the run is done."""
@@ -200,7 +171,7 @@ class Driver(Engine):
         except StoreError:
             raise
         except Exception as error:
-            return Stop(Reason.ERROR, run.fail(run.state, error))
+            return run.halt(Reason.CALLBACK_FAILED, run.fail(run.state, error))
         except Interrupt as interrupt:
             return interrupt
         while run.state is not State.DRAIN:
@@ -215,22 +186,8 @@ class Driver(Engine):
                 before = fold.waited
                 run.cool(interrupt)
                 if before < LONG_WAIT <= fold.waited:
-                    await self._tell_of_wait()
+                    await run.notify_of(interrupt)
         return None
-
-    async def _tell_of_wait(self) -> None:
-        """Notify of a long wait. A child does it for the top run, which stays in its callback meanwhile."""
-        root, own = self._run, self._fold.result()
-        while root.parent:
-            root = root.parent
-        if root.notifier and (root is self._run or not self._run.scheduled):  # else the parent notifies
-            await self._recorder.commit()
-            why: dict[str, Any] = {
-                name: getattr(own, name) for name in ("stop_reason", "detail", "resume_at")
-            }
-            await offload(
-                partial(root.notifier.send, dataclasses.replace(root.fold.result(), **why)), grace=0
-            )
 
     async def _cycle(self) -> bool:
         """Run what is left of one cycle. Returns whether the run is done."""
@@ -269,10 +226,20 @@ class Driver(Engine):
         return True
 
     def _failed(self, error: Exception, summary: str) -> None:
-        failures, policy = self._fold.failures, self._fold.policy
-        if failures >= (policy.max_errors or math.inf) or isinstance(error, CallFailed):
-            raise Stop(Reason.ERROR, summary) from error
-        raise Wait(Reason.BACKOFF, summary, backoff(policy.cooldown, failures, _LONGEST_BACKOFF)) from error
+        run, fold, policy = self._run, self._fold, self._fold.policy
+        refused = isinstance(error, CallFailed) and not isinstance(error, OutputError)
+        dear, self._cost_at_failure = fold.spent.cost != self._cost_at_failure, fold.spent.cost
+        if fold.failures < (policy.max_errors or math.inf) and not isinstance(error, CallFailed):
+            pause = backoff(policy.cooldown, fold.failures, LONGEST_BETWEEN_TRIES)
+            raise Wait(Reason.BACKOFF, summary, pause) from error
+        left = min(0, fold.failing_since - self._clock.now()) + run.options.wait_out_failures
+        if left > 0 and run.has_worked and not refused:
+            longest = LONGEST_BETWEEN_DEAR_TRIES if dear else LONGEST_BETWEEN_TRIES
+            pause = min(left, backoff(max(1, policy.cooldown), fold.failures, longest))
+            raise Wait(
+                Reason.WAITING_OUT, f"trying again in {show_seconds(pause)}: {summary}", pause
+            ) from error
+        raise run.halt(Reason.PROVIDER_REFUSED if refused else Reason.CALLBACK_FAILED, summary) from error
 
     async def _rest(self) -> None:
         """Sit out a timed wait, or what a restart has left of one."""

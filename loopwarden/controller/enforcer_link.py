@@ -44,6 +44,11 @@ class EnforcerLink:
         return link
 
     @property
+    def given(self) -> bool:
+        """Whether the enforcer is the user's."""
+        return not self._ours
+
+    @property
     def is_the_budget(self) -> bool:
         return self._cap == self._fold.cap and self.enforcer.unit is self._fold.policy.unit
 

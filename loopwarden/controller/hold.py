@@ -70,6 +70,10 @@ class Hold:
         assert self._reservation
         self._reservation.is_fee = True
 
+    def covers_calls_in(self, run: Run) -> bool:
+        """Whether its holder reports to that run what is spent inside it. A tool's price does not."""
+        return self._run is run and not (self._reservation and self._reservation.is_fee)
+
     def __enter__(self) -> Hold:
         blocks_the_run = self._run.driven and on_event_loop()
         while pause := self._try(None if blocks_the_run else self._exempt()):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
 
 from loopwarden.journal import Question, Reason
 
@@ -37,6 +38,14 @@ class Wait(Interrupt):
     def asking(cls, question: Question) -> Wait:
         """A wait that parks the run until a person answers the question."""
         return cls(question.reason, question.text, question=question)
+
+
+REQUESTS: dict[str, Callable[[], Interrupt]] = {
+    "cancel": lambda: Stop(Reason.CANCELLED, "cancelled on request"),
+    "pause": lambda: Wait(Reason.PAUSED, "paused on request"),
+    "lost": lambda: Wait(Reason.STORE_FAILED, "another driver has taken the run over"),
+}
+"""What another process can ask of a run's driver, through the store."""
 
 
 class NotStarted(asyncio.CancelledError):

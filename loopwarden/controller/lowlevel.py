@@ -5,21 +5,18 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal
-from functools import partial
 from typing import Any, TypeVar
 
 from loopwarden.budget import Unit
-from loopwarden.concurrency import offload
 from loopwarden.controller import calls
-from loopwarden.controller.hold import holds_around
 from loopwarden.controller.interrupts import Interrupt, Wait
 from loopwarden.controller.model_call import WHOLE_REPLY, ModelCall
 from loopwarden.controller.outages import first_available
 from loopwarden.controller.retrying import with_retries
 from loopwarden.controller.run import Run
-from loopwarden.controller.scope import CURRENT
 from loopwarden.controller.throttle import Throttle
 from loopwarden.controller.tool_run import ToolRun
+from loopwarden.journal import Reason
 from loopwarden.journal import events as ev
 from loopwarden.messages import ToolCall
 from loopwarden.models.base import Model, Priced
@@ -90,12 +87,7 @@ class LowLevel:
 
     async def notify_of(self, wait: Wait) -> None:
         """Tell the user of a long wait that a callback sits out, and that the driver therefore never sees."""
-        if notifier := self._run.notifier:
-            until = self._recorder.clock.now() + (wait.seconds or 0)
-            result = replace(
-                self._run.fold.result(), stop_reason=wait.reason, detail=wait.detail, resume_at=until
-            )
-            await offload(partial(notifier.send, result), grace=0)
+        await self._run.notify_of(wait)
 
     def due(self) -> Interrupt | None:
         """What the budget's thresholds call for. A callback that makes many calls looks before each."""
@@ -115,29 +107,23 @@ class LowLevel:
         await self._recorder.commit_while_held()
         await self._recorder.clock.sleep(wait.seconds or 0)
 
-    async def child(self, request: object, drive: Callable[[str], Awaitable[T]]) -> T:
-        """Call `drive` with the id for a child run. A callback that is entered again gets the same id."""
-        self._run.open()
+    def calling(self, function: Callable[..., Any]) -> None:
+        """Say that the running callback hands over to this function of the user's, which may make calls."""
         scope = self._run.scope
-        # Without a store, another process may have run under our id, and its children are not ours.
-        run_id = scope.key(self._recorder.run_id if self._recorder.store else self._recorder.token, request)[
-            :16
-        ]
-        return await scope.call(partial(drive, run_id))
+        scope.function, scope.surroundings = function, None
+
+    def halt(self, reason: Reason, detail: str) -> Interrupt:
+        """What to raise for a failure that no retry would cure. It parks the run if that may help."""
+        return self._run.halt(reason, detail)
+
+    def end_on_failure(self) -> None:
+        """Let such a failure end the run all the same, since its caller can go on without it."""
+        self._run.parks_on_failure = False
+
+    def take_remainder_of(self, source: str) -> None:
+        """Before the start, say that the run's budget is what that run had left."""
+        self._run.started = replace(self._run.started, money_from=source)
 
     def block_on(self, make: Callable[[], Coroutine[Any, Any, T]], instead: str) -> T:
         """Wait for a call from a plain function. A coroutine that tries is told to await `instead`."""
         return calls.block_on(self._run, make, instead)
-
-    async def spent_outside(self, run_id: str, model: str, cost: Decimal) -> None:
-        """Put on record what a run that `uncovered` found has spent."""
-        if not self._run.state.terminal:
-            self._recorder.record(ev.SpentOutside(run_id, model, cost))
-            await self._recorder.commit_while_held()
-
-
-def uncovered() -> LowLevel | None:
-    """The capped run whose callback or tool the caller is in, unless an open hold covers the caller."""
-    scope = CURRENT.get()
-    outer: LowLevel | None = scope.context.lowlevel if scope and scope.open and not holds_around() else None
-    return outer if outer and outer._run.accounts.capped(Unit.USD, Unit.TOKENS, Unit.CALLS) else None

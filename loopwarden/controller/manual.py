@@ -63,6 +63,8 @@ class Manual(Engine):
         elif isinstance(interrupt, Wait):
             self._cool(interrupt)
         self._publish()
+        if self._run.parent_is_calling and self._run.is_a_parents(interrupt):
+            raise interrupt
 
     def answer(self, *, approved: bool, budget: Decimal | None = None) -> None:
         store, waiting, run_id = self._recorder.store, self._fold.waiting, self._fold.run_id

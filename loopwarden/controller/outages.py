@@ -19,8 +19,8 @@ _LONGEST_RETRY_AFTER = 900.0
 # With a fallback at hand, a model gets one short retry, since a switch loses its cache and its reasoning.
 _LONGEST_BEFORE_FALLBACK = 10.0
 _SHORTEST_ON_FALLBACK = 60.0
-_LONGEST_BETWEEN_TRIES = 300.0
-_LONGEST_BETWEEN_DEAR_TRIES = 1800.0  # for tries that cost money, and faults that need a person
+LONGEST_BETWEEN_TRIES = 300.0
+LONGEST_BETWEEN_DEAR_TRIES = 1800.0  # for tries that cost money, and faults that need a person
 _PASSING = (Fault.TRANSIENT, Fault.UNREACHABLE)
 
 
@@ -123,7 +123,7 @@ class _Outage:
             reason = Reason.NO_CREDIT if error.fault is Fault.NO_CREDIT else Reason.PROVIDER_REFUSED
         dear = error.billed or reason is not Reason.OUTAGE
         least = _SHORTEST_ON_FALLBACK if self._spare else max(1.0, self._run.fold.policy.cooldown)
-        most = _LONGEST_BETWEEN_DEAR_TRIES if dear else _LONGEST_BETWEEN_TRIES
+        most = LONGEST_BETWEEN_DEAR_TRIES if dear else LONGEST_BETWEEN_TRIES
         # Wait about as long as the model has been down. That doubles each pause.
         pause = max(least, min((self._now - self._since) * random.uniform(0.75, 1), most))
         if self._asked:  # and a little more, so that the runs of one account do not all come back at once

@@ -28,9 +28,7 @@ SNAPSHOT_EVENTS = 20_000
 
 _LEVELS = {
     ev.Failed: logging.ERROR,
-    **dict.fromkeys(
-        (ev.Crossed, ev.GuardHit, ev.ModelFailed, ev.ModelDown, ev.SpentOutside, ev.Stopping), logging.WARNING
-    ),
+    **dict.fromkeys((ev.Crossed, ev.GuardHit, ev.ModelFailed, ev.ModelDown, ev.Stopping), logging.WARNING),
     **dict.fromkeys((ev.Moved, ev.Held, ev.Spent, ev.Began, ev.Yielded, ev.Finished), logging.DEBUG),
     ev.Noted: logging.DEBUG,
 }

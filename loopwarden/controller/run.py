@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from loopwarden.amounts import show_seconds
-from loopwarden.concurrency import Callback
+from loopwarden.concurrency import Callback, offload
 from loopwarden.controller.accounting import Accounts
-from loopwarden.controller.annotations import restored
+from loopwarden.controller.annotations import is_untyped
 from loopwarden.controller.fallbacks import Fallbacks
+from loopwarden.controller.identity import CycleMemory
 from loopwarden.controller.interrupts import Interrupt, NotStarted, Stop, Wait
 from loopwarden.controller.listeners import Listeners
 from loopwarden.controller.notifier import Notifier
 from loopwarden.controller.recorder import Recorder
-from loopwarden.controller.scope import CURRENT, Scope
+from loopwarden.controller.scope import CURRENT, OPEN, Scope
 from loopwarden.controller.throttle import Throttle
+from loopwarden.errors import UsageError
 from loopwarden.fsm import PHASES, State
-from loopwarden.journal import Question, Reason
+from loopwarden.journal import Policy, Question, Reason, Store
 from loopwarden.journal import events as ev
-from loopwarden.journal.state import CARRIED
 from loopwarden.models.base import Model
 
 
@@ -41,15 +43,16 @@ class CallOptions:
     tool_timeout: float | None
     models: dict[str, Model]
     wait_out: float = 0.0
+    wait_out_failures: float = 0.0
+    """The same for a failing callback. It has no default, since the failure may be a bug."""
     fallbacks: Fallbacks = field(default_factory=Fallbacks)
 
 
 class Run:
-    def __init__(
-        self, recorder: Recorder, started: ev.Started, options: CallOptions, parent: Run | None
-    ) -> None:
-        self.recorder, self.started, self.options, self.parent = recorder, started, options, parent
-        self.accounts: Accounts = Accounts(recorder, parent.accounts if parent else None)
+    def __init__(self, recorder: Recorder, started: ev.Started, options: CallOptions) -> None:
+        self.recorder, self.started, self.options = recorder, started, options
+        self.parent: Run | None = None
+        self.accounts = Accounts(recorder)
         self.fold = recorder.fold
         self.lock = recorder.lock
         self.handlers: dict[State, list[Handler]] = {phase: [] for phase in PHASES}
@@ -75,8 +78,16 @@ class Run:
         self.scheduled = False
         """Whether a scheduler drives the run. It then parks for a long wait, in place of sleeping."""
         self.declared_done = False
+        self.parks_on_failure = True
+        self.needs_types = False
+        """Its results have been read from the store, and are still JSON data."""
+        self.cycle_memory = CycleMemory()
+        self.scratch_store: Store | None = None
+        """Where this cycle's children are kept, if neither they nor we have a home."""
         self.returned: dict[str, Any] = {}
         """What the tools that callbacks ran in this cycle returned, by key, while this process lasts."""
+        self.unusable: list[str] = []
+        """The keys of this cycle's replies that ended in an OutputError."""
         self.unheard: list[str] = []
         """What people have said to a run with no store, until it is recorded."""
         self._callback_scope: Scope | None = None
@@ -132,16 +143,49 @@ class Run:
                 self.recorder.record(self.started)
                 self.accounts.load()
 
-    def restore_types(self) -> None:
-        """Results that were read from the store get back the types that their callbacks name."""
-        fold = self.fold
-        for phase, handlers in self.handlers.items():
-            values = fold.results.get(phase, [])
-            for handler in handlers[: len(values)]:
-                values[handler.number] = restored(values[handler.number], handler.callback.function)
-            if phase in CARRIED and (number := fold.returned_by.get(phase, 0)) < len(handlers):
-                value = getattr(fold, CARRIED[phase])
-                setattr(fold, CARRIED[phase], restored(value, handlers[number].callback.function))
+    def adopt(self, parent: Run) -> None:
+        """From now on, be under another run's caps."""
+        self.parent, self.accounts.parents = parent, parent.accounts.family
+        parent.open()
+        if self.recorder.seq:
+            self.check_shared_budget(self.fold.policy)
+            return
+        policy = self.started.policy
+        if policy.shared_budget == parent.accounts.root.fold.policy.shared_budget:
+            policy = replace(policy, shared_budget=None)  # the root draws on it for all
+        self.check_shared_budget(policy)
+        store = self.recorder.store = self.recorder.store or parent.recorder.store
+        # In a store that does not have its parent, a run is listed as one of its own.
+        parent_id = parent.fold.run_id if store is parent.recorder.store else None
+        self.started = replace(self.started, policy=policy, parent=parent_id)
+
+    @property
+    def parent_is_calling(self) -> bool:
+        """Whether we are inside a callback or a tool of the parent's, which an interrupt can leave."""
+        return self.parent is not None and self.parent.scope in OPEN
+
+    def is_a_parents(self, interrupt: Interrupt) -> bool:
+        """Whether it is a stop at a parent's cap, or a question about one."""
+        if isinstance(interrupt, Stop):
+            return interrupt.run_id not in (None, self.fold.run_id)
+        question = interrupt.question if isinstance(interrupt, Wait) else None
+        return bool(question and question.reason is Reason.ESCALATION and question.run_id != self.fold.run_id)
+
+    def check_shared_budget(self, policy: Policy) -> None:
+        if self.parent and policy.shared_budget:
+            raise UsageError(
+                "a child run draws on its parent's shared budget, and cannot have another; "
+                "to run it outside its parent's caps, give parent=None"
+            )
+
+    @property
+    def has_worked(self) -> bool:
+        return self.fold.worked or self.fold.step > 1 or self.parent is not None
+
+    def halt(self, reason: Reason, detail: str) -> Interrupt:
+        """For a failure that no retry has cured. A saved run that has been working parks, to be mended."""
+        parks = self.recorder.store is not None and self.has_worked and self.parks_on_failure
+        return Wait(reason, detail) if parks else Stop(Reason.ERROR, detail)
 
     def check_going(self) -> None:
         """Refuse new work to a callback that has outlived its run's stop or pause, or its parent's."""
@@ -188,7 +232,8 @@ class Run:
         self.accounts.in_use = False
         if not handler.reentrant:
             self.recorder.record(ev.Began())
-        self._callback_scope = Scope(self.context, f"{self.fold.step} {self.state} {handler.number}")
+        name = f"{self.fold.step} {self.state} {handler.number}"
+        self._callback_scope = Scope(self.context, name, handler.callback.function)
         return self._callback_scope
 
     def unfinished(self, phase: State) -> list[Handler]:
@@ -212,6 +257,9 @@ class Run:
             self._unrecorded, self._phase_scope, self.accounts.in_use = None, None, False
             if new_step:
                 self.returned.clear()
+                self.unusable.clear()
+                self.cycle_memory.clear()
+                self.scratch_store = None
 
     def finish(self, phase: State, handler: Handler, value: Any) -> None:
         with self.lock:
@@ -224,13 +272,15 @@ class Run:
             if value is None and handler.reentrant and self.driven and handler is self.handlers[phase][-1]:
                 self._unrecorded = phase  # the move to the next phase shows that it finished
             else:
-                self.recorder.record(ev.Finished(phase, value))
+                untyped = bool(self.recorder.store) and is_untyped(value, handler.callback.function)
+                self.recorder.record(ev.Finished(phase, value, untyped))
 
     def fail(self, phase: State, error: BaseException) -> str:
-        failed = ev.Failed(
-            phase, f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error))
-        )
-        summary = self.recorder.record(failed).error
+        trace, unusable = "".join(traceback.format_exception(error)), tuple(self.unusable)
+        self.unusable.clear()
+        summary = self.recorder.record(
+            ev.Failed(phase, f"{type(error).__name__}: {error}", trace, unusable)
+        ).error
         self.recorder.outbox.post(self.on_error, phase, error)
         return summary
 
@@ -241,6 +291,18 @@ class Run:
             self.recorder.record(ev.Waiting(wait.reason, wait.detail, until, wait.question))
             if self.state is not State.COOLDOWN:
                 self.recorder.move(State.COOLDOWN, wait.reason)
+
+    async def notify_of(self, wait: Wait) -> None:
+        """Tell the user of a long wait. A child does it for the top run, which stays in its callback."""
+        root = self
+        while root.parent:
+            root = root.parent
+        if root.notifier and (root is self or not self.scheduled):  # else the parent parks, and notifies
+            await self.recorder.commit()
+            waiting, now = self.fold.waiting, self.recorder.clock.now()
+            until = waiting.until if waiting else now + (wait.seconds or 0)
+            result = replace(root.fold.result(), stop_reason=wait.reason, detail=wait.detail, resume_at=until)
+            await offload(partial(root.notifier.send, result), grace=0)
 
     def wait_left(self) -> float:
         """Seconds until a timed wait ends: never more than its length, even if the clock has gone back."""

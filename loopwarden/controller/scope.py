@@ -5,12 +5,13 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import itertools
-import re
+import threading
 from collections.abc import Awaitable, Callable, Iterator
 from contextvars import ContextVar, Token
 from types import TracebackType
 from typing import Any, TypeVar
 
+from loopwarden.controller.identity import Surroundings
 from loopwarden.controller.interrupts import Interrupt, NotStarted, Stop
 from loopwarden.errors import StoreError
 from loopwarden.guards.calls import canonical
@@ -20,7 +21,8 @@ T = TypeVar("T")
 CURRENT: ContextVar[Scope | None] = ContextVar("scope", default=None)
 """The innermost callback or tool that the running code was called from."""
 
-_ADDRESS = re.compile(r" at 0x[0-9a-f]+")  # in a default repr, and different in every process
+OPEN: set[Scope] = set()
+"""The callbacks and tools that are running in this process."""
 
 
 class Scope:
@@ -34,20 +36,28 @@ class Scope:
     _token: Token[Scope | None] | None = None
     _interrupt: BaseException | None = None
     """What one of its calls raised. `gather(return_exceptions=True)` or a thread may have swallowed it."""
+    surroundings: Surroundings | None = None
+    unclaimed: dict[str, str] | None = None
+    """The writes of its earlier entries that this one has not asked for again, by their keys."""
+    earlier_writes = 0
+    maps = 0
+    """How many calls of `ctx.map` are under way."""
 
-    def __init__(self, context: Any, name: str) -> None:
-        self.context, self.name = context, name
+    def __init__(self, context: Any, name: str, function: Callable[..., Any] | None = None) -> None:
+        self.context, self.name, self.function = context, name, function
         self._counts: dict[str, Iterator[int]] = {}
         self._in_flight: set[object] = set()
 
     def __enter__(self) -> Scope:
-        self._token = CURRENT.set(self)
+        self._token, self.threads_before = CURRENT.set(self), threading.enumerate()
+        OPEN.add(self)
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         assert self._token
         self.open, self.failed = False, bool(error is not None or self._interrupt)
         CURRENT.reset(self._token)
+        OPEN.discard(self)
         # A value or an error that follows a swallowed interrupt was made without the call's result.
         if isinstance(error, Exception | None) and not isinstance(error, StoreError):
             self.check()
@@ -74,7 +84,7 @@ class Scope:
 
     def key(self, *request: object) -> str:
         """Asking for the same thing again, within one entry, is another call and gets another key."""
-        digest = _digest(self.name, _ADDRESS.sub("", canonical(request)))
+        digest = _digest(self.name, canonical(request))
         return _digest(digest, str(next(self._counts.setdefault(digest, itertools.count(1)))))
 
     async def call(self, make: Callable[[], Awaitable[T]]) -> T:

@@ -10,12 +10,16 @@ from typing import Any
 
 from loopwarden.amounts import finite
 from loopwarden.budget import Quote, Spend
+from loopwarden.controller.annotations import is_untyped
 from loopwarden.controller.hold import Hold
+from loopwarden.controller.interrupts import NotStarted, Wait
+from loopwarden.controller.recorder import known_secrets
 from loopwarden.controller.run import Run
 from loopwarden.controller.scope import Scope
 from loopwarden.journal import Question, Reason
 from loopwarden.journal import events as ev
 from loopwarden.journal.codec import plain
+from loopwarden.masking import blanked
 from loopwarden.messages import ToolCall
 from loopwarden.text import cut
 from loopwarden.tools import Outcome, Tool, ToolContext, ToolError, failure
@@ -42,6 +46,8 @@ class ToolRun:
         self._identity = f"{run.fold.run_id}-{run.fold.step}-{name}"
         self.conversation = ""
         """For an outside program's call, as in `Asked`."""
+        self.scope = self.write = ""
+        """For a callback's call, as in `ToolStarted`."""
         self.value: Any = None
         self.error: ToolError | None = None
 
@@ -56,6 +62,11 @@ class ToolRun:
         except Exception as error:  # a validator of the user's, or a schema that cannot be resolved
             raise ToolError(f"{type(error).__name__}: {error}", "invalid_arguments") from error
 
+    def shown(self, longest: int) -> str:
+        """The call, for a person. Keys are blanked before it is cut, since half a key would not be found."""
+        arguments = blanked(plain(self._call.arguments), known_secrets())
+        return f"{self._call.name}({cut(json.dumps(arguments, ensure_ascii=False), longest)})"
+
     async def perform(self, tool: Tool, arguments: dict[str, Any]) -> None:
         if tool.approval and not self._ask(Reason.APPROVAL, "Run {}?", 0):
             return self.answer(failure("denied", "a person declined this call, so it did not run"))
@@ -63,7 +74,8 @@ class ToolRun:
             text = "{} was interrupted, so it may or may not have taken effect. Run it again?"
             if tool.on_unknown == "tell" or not self._ask(Reason.UNKNOWN_OUTCOME, text, self._starts):
                 return self.finish(UNKNOWN, tool)
-        paid = Hold(self._run, Quote(Spend(tool.price)), tool.name, key=self._key) if tool.price else None
+        owed = tool.price and self._call.id not in self._run.fold.paid_tools
+        paid = Hold(self._run, Quote(Spend(tool.price)), tool.name, key=self._key) if owed else None
         async with paid or contextlib.nullcontext():
             try:
                 self.begin()
@@ -79,7 +91,7 @@ class ToolRun:
     def begin(self) -> None:
         """Count the call and record its intent, which must be committed before the tool runs."""
         self._run.check_going() if self._starts else self._run.count_tool_call()
-        self._run.recorder.record(ev.ToolStarted(self._call.id, self._key))
+        self._run.recorder.record(ev.ToolStarted(self._call.id, self._key, self.scope, self.write))
 
     def answer(self, outcome: Outcome, *, cached: bool = False) -> None:
         """Count the call and give it its result, without running it."""
@@ -102,6 +114,7 @@ class ToolRun:
             text = text if error else cut(text, _LONGEST_SHOWN)
             own = plain({"key": self._key, "arguments": call.arguments, "value": self.value}, money=str)
             own["conversation"] = self.conversation
+            own["untyped"] = bool(tool and self._run.recorder.store and is_untyped(self.value, tool.handler))
         finished = ev.ToolFinished(
             call.id, call.name, text, error, cached, effect, polling, remembered or {}, **own
         )
@@ -117,13 +130,19 @@ class ToolRun:
         timeout = finite(tool.timeout or run.options.tool_timeout)
         returned = partial(self._returned, tool, context, paid)
         try:
-            with Scope(run.context, self._identity) as scope:
+            with Scope(run.context, self._identity, tool.handler) as scope:
                 value = await call_tool(tool, arguments, context, timeout, returned, scope.cancel)
         except ToolError as error:
             self.error = error
             if paid:
                 paid.forfeit()
             self.finish(failure(error.kind, str(error)), tool)
+        except (Wait, NotStarted):
+            if paid:
+                paid.settle(paid.amount)
+            if tool.price:
+                run.recorder.record(ev.ToolPaid(self._call.id))
+            raise
         else:
             returned(value)
 
@@ -134,5 +153,5 @@ class ToolRun:
         self.finish(success(value), tool, remembered=context.remembered if context else None)
 
     def _ask(self, reason: Reason, text: str, number: int) -> bool:
-        shown = f"{self._call.name}({cut(json.dumps(plain(self._call.arguments), ensure_ascii=False), 4000)})"
-        return self._run.ask(Question(f"{reason} {self._identity} {number}", text.format(shown), reason))
+        key = f"{reason} {self._identity} {number}"
+        return self._run.ask(Question(key, text.format(self.shown(4000)), reason))

@@ -26,10 +26,16 @@ def configure(
     if run.parent:
         fallbacks = fallbacks or run.parent.options.fallbacks
         wait_out = run.parent.options.wait_out or None if wait_out is None else wait_out
+    on_failures = run.parent.options.wait_out_failures if run.parent else 0.0
+    on_failures = on_failures if settings.wait_out is None else settings.wait_out
     if wait_out is None and in_workspace and not settings.names("model_retries"):
         wait_out = WORKSPACE_WAIT_OUT
     run.options = replace(
-        run.options, model_retries=settings.model_retries, wait_out=wait_out or 0.0, fallbacks=fallbacks
+        run.options,
+        model_retries=settings.model_retries,
+        wait_out=wait_out or 0.0,
+        wait_out_failures=on_failures,
+        fallbacks=fallbacks,
     )
     if settings.max_concurrency:
         run.throttle = Throttle(settings.max_concurrency)

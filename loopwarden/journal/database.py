@@ -93,6 +93,8 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         "ALTER TABLE budgets ADD COLUMN left_spent TEXT",
         "ALTER TABLE budgets ADD COLUMN left_uncertain TEXT",
     ),
+    # Again with more kinds of event, and more fields.
+    ("ALTER TABLE runs ADD COLUMN money_with TEXT",),  # see remainders.py
 )
 FORMAT = len(MIGRATIONS)
 

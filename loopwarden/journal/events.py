@@ -14,7 +14,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, dataclass_transform
 from loopwarden.budget import Spend
 from loopwarden.fsm import State
 from loopwarden.journal.codec import plain
-from loopwarden.journal.values import Policy, Question, Reason
+from loopwarden.journal.values import Carried, Policy, Question, Reason
 from loopwarden.messages import Finish, Message, Usage
 
 KINDS: dict[str, type[Event]] = {}
@@ -71,6 +71,9 @@ class Started(Event):
     parent: str | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
     """The user's own data, or an agent's `RunSpec`."""
+    carried: Carried | None = None
+    money_from: str | None = None
+    """The run whose unspent budget this one is given."""
 
 
 class Resumed(Event):
@@ -82,6 +85,12 @@ class Reconfigured(Event):
 
     changed: tuple[str, ...]
     metadata: dict[str, Any]
+
+
+class Tightened(Event):
+    """A resume brought lower limits, or another budget. A lower cap follows as `Capped`."""
+
+    policy: Policy
 
 
 class Said(Event):
@@ -147,6 +156,8 @@ class Finished(Event):
 
     phase: State
     value: Any = None
+    untyped: bool = False
+    """It did not fit the callback's return annotation, so it is not expected to after a restart."""
 
 
 class Failed(Event):
@@ -155,6 +166,8 @@ class Failed(Event):
     phase: State
     error: str
     traceback: str = ""
+    unusable: tuple[str, ...] = ()
+    """The keys of replies that the callback could not use. They are asked for again."""
 
 
 class Offered(Event):
@@ -214,7 +227,7 @@ class Spent(Event):
 
 
 class SpentOutside(Event):
-    """An agent that a callback ran with no `parent` has spent this, under none of our caps."""
+    """In format 2, an agent that a callback ran with no `parent` has spent this, under none of our caps."""
 
     run_id: str
     model: str
@@ -337,6 +350,24 @@ class ToolStarted(Event):
 
     call_id: str
     key: str = ""
+    scope: str = ""
+    """For a call with a key, the callback or the tool that made it."""
+    write: str = ""
+    """For such a call that must not be repeated unasked, how to name it in a question."""
+
+
+class ToolPaid(Event):
+    """A priced tool was left to wait or to ask. Its price is charged, and covers its next start."""
+
+    call_id: str
+
+
+class ChildStarted(Event):
+    """A callback or a tool is about to start another run. The fields are as in `ToolStarted`."""
+
+    key: str
+    scope: str
+    write: str = ""
 
 
 class ToolFinished(Event):
@@ -358,10 +389,12 @@ class ToolFinished(Event):
     value: Any = None
     """For a call with a key, what the tool returned, as JSON data."""
     conversation: str = ""
+    untyped: bool = False
+    """As in `Finished`."""
 
 
 ENGINE_EVENTS = frozenset(
     {Started, Resumed, Moved, Waiting, Answered, Stopping, Ended, Began, Yielded, Finished}
-    | {Held, Spent, Capped, Crossed, Said, ModelDown, ModelUp}
+    | {Held, Spent, Capped, Crossed, Said, ModelDown, ModelUp, Tightened, ToolPaid, ChildStarted}
 )
 """These move the run or its money, so only the Controller records them."""

@@ -16,9 +16,13 @@ from loopwarden.journal.events import Entry, Held, Spent
 from loopwarden.journal.values import Policy, Question
 
 
-def check_name(name: str, what: str) -> str:
+def is_name(name: object) -> bool:
     """Names of runs and budgets appear in commands, paths and URLs, so they are kept plain."""
-    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", name):
+    return isinstance(name, str) and bool(re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", name))
+
+
+def check_name(name: str, what: str) -> str:
+    if not is_name(name):
         raise UsageError(
             f"{what} must be 1 to 100 letters, digits, dots, dashes or underscores, "
             f"and start with a letter or digit, not {name!r:.60}"

@@ -14,7 +14,7 @@ from loopwarden.budget import Spend
 from loopwarden.fsm import PHASES, State
 from loopwarden.journal import events as ev
 from loopwarden.journal.codec import plain
-from loopwarden.journal.values import Policy, Reason, Result
+from loopwarden.journal.values import Carried, Policy, Reason, Result
 
 OWN = ""
 """In `RunState.crossed`, the run's own budget. A shared one goes by its name."""
@@ -99,9 +99,23 @@ class RunState:
     waiting_since: float = 0.0
     returned_by: dict[State, int] = field(default_factory=dict)
     """Which of its phase's callbacks returned `outcome`, and which `improvement`."""
+    untyped: set[str] = field(default_factory=set)
+    """The callbacks, each as its phase and number, whose latest result did not fit their annotation."""
     own_login: bool = False
     remark: str = ""
     handover: str = ""
+
+    worked: bool = False
+    """Something has succeeded, so a failure is unlikely to be a mistake in how the run was set up."""
+    failing_since: float = 0.0
+    earlier_guidance: tuple[str, ...] = ()
+    """What people said to the runs that this one continues."""
+
+    writes: dict[str, tuple[str, str]] = field(default_factory=dict)
+    """The scope and the name of each write that the unfinished callback has started, by its key."""
+    children: set[str] = field(default_factory=set)
+    """The keys of the runs that this cycle has started."""
+    paid_tools: set[str] = field(default_factory=set)
 
     def apply(self, entry: ev.Entry) -> None:
         event, since, self.at = entry.event, self.at, entry.at
@@ -121,10 +135,27 @@ class RunState:
                 self.spent += event.amount
                 if event.uncertain:
                     self.uncertain = MONEY.add(self.uncertain, event.amount.cost)
-            case ev.Replied() | ev.ToolStarted() | ev.ToolFinished():
-                self.waited = 0.0 if type(event) is ev.Replied else self.waited
+                elif event.amount.cost:
+                    self.worked = True
+            case ev.Replied():
+                self.waited, self.worked = 0.0, True
+                if event.conversation:  # an outside program keeps its own replies and results
+                    self.faults.pop(event.key, None)
+                elif event.key:
+                    self.replies[event.key] = event
+            case ev.ToolStarted():
+                self.paid_tools.discard(event.call_id)
                 if event.key:
-                    self._call(event)
+                    self._start_tool(event)
+            case ev.ToolFinished():
+                if event.key and not event.conversation:
+                    self._finish_tool(event)
+            case ev.ToolPaid():
+                self.paid_tools.add(event.call_id)
+            case ev.ChildStarted():
+                self.children.add(event.key)
+                if event.write:
+                    self.writes[event.key] = event.scope, event.write
             case ev.ModelDown():
                 self.down[event.model], self.faults = event, {}  # the next model gets its own retries
             case ev.ModelUp():
@@ -142,25 +173,18 @@ class RunState:
                 self.attempts += 1
             case ev.Yielded():
                 self.in_callback = False
-                # A callback that polls and then waits wants a new answer when it is entered again.
-                for key in [key for key, done in self.tool_results.items() if done.polling]:
-                    del self.tool_results[key]
-                    self.tool_starts.pop(key, None)
             case ev.Finished():
                 self._finish(event)
             case ev.Failed():
-                self.in_callback = False
-                self.failures += 1
-                # A tool that failed may work next time. For a write, a person is asked first.
-                self.tool_results = {
-                    key: done for key, done in self.tool_results.items() if not (done.error and done.effect)
-                }
+                self._fail(event, entry.at)
             case ev.Evaluation():
                 self.evaluation, self.feedback = event, event.feedback
             case ev.Offered():
                 self.content, self.final = event.content, event.final
             case ev.Capped():
                 self._recap(event.cap)
+            case ev.Tightened():
+                self.policy = event.policy
             case ev.Crossed():
                 self._cross(event)
             case ev.Waiting():
@@ -188,6 +212,8 @@ class RunState:
             case ev.Started():
                 self.run_id, self.goal, self.policy = entry.run_id, event.goal, event.policy
                 self.cap = event.policy.cap
+                if event.carried:
+                    self._carry(event.carried)
                 settings = event.metadata.get("settings")  # a plain Controller's metadata is its user's
                 self.own_login = isinstance(settings, dict) and settings.get("own_login") is True
 
@@ -216,6 +242,19 @@ class RunState:
             handover=self.handover,
         )
 
+    def carried(self) -> Carried:
+        """What a run that continues this one starts with."""
+        number = self.returned_by.get(State.IMPROVING)
+        return Carried(
+            self.run_id,
+            self.improvement,
+            None if f"{State.IMPROVING} {number}" in self.untyped else number,
+            self.outcome,
+            "" if self.content == _text(self.outcome) else self.content,  # a later outcome must replace it
+            self.feedback,
+            (*self.earlier_guidance, *self.guidance),
+        )
+
     @property
     def held(self) -> Spend:
         return reduce(add, self.holds.values()) if self.holds else _NOTHING
@@ -232,36 +271,68 @@ class RunState:
             self.attempts = self.failures = 0
             self.faults_since, self.waited = {}, 0.0
             self.replies, self.faults, self.tool_starts, self.tool_results = {}, {}, {}, {}
+            self.writes, self.children, self.paid_tools = {}, set(), set()
         elif event.to in PHASES and source in PHASES and source not in self.passed:
             self.passed.append(source)
             self.planned, self.failures, self.in_callback = self.step, 0, False
+            self.writes.clear()
 
     def _wait(self, event: ev.Waiting, at: float) -> None:
         self.waiting, self.waiting_since = event, at
         self.must_cool &= event.reason is not Reason.BUDGET_COOLDOWN
+        # A callback that polls and then waits wants a new answer when it is entered again.
+        for key in [key for key, done in self.tool_results.items() if done.polling]:
+            del self.tool_results[key]
+            self.tool_starts.pop(key, None)
         if event.until is not None:
             self.waited += max(0.0, event.until - at)
             return
         self.faults, self.waited = {}, 0.0
         if event.reason is not Reason.HANDOVER:  # a person will resume it, and wants every model tried
             self.down = {}
+        if event.reason in (Reason.CALLBACK_FAILED, Reason.PROVIDER_REFUSED):
+            # The callback may have failed on a denial, so a person must be able to think again.
+            self.failures, self.answers = 0, {key: True for key, approved in self.answers.items() if approved}
+            self.tool_results = {key: done for key, done in self.tool_results.items() if not done.error}
+
+    def _fail(self, event: ev.Failed, at: float) -> None:
+        self.failing_since = self.failing_since if self.failures else at
+        self.in_callback, self.failures = False, self.failures + 1
+        # A call that failed may work next time. For a write, a person is asked first.
+        self.tool_results = {
+            key: done for key, done in self.tool_results.items() if not (done.error and done.effect)
+        }
+        for key in event.unusable:
+            self.replies.pop(key, None)
+
+    def _carry(self, carried: Carried) -> None:
+        self.improvement, self.outcome, self.content = carried.improvement, carried.outcome, carried.content
+        self.feedback, self.earlier_guidance = carried.feedback, carried.guidance
+        if carried.returned_by is not None:
+            self.returned_by[State.IMPROVING] = carried.returned_by
 
     def _finish(self, event: ev.Finished) -> None:
-        self.results.setdefault(event.phase, []).append(event.value)
-        self.planned, self.failures, self.in_callback = self.step, 0, False
-        if event.value is not None and event.phase in CARRIED:
-            setattr(self, CARRIED[event.phase], event.value)
-            self.returned_by[event.phase] = len(self.results[event.phase]) - 1
+        results = self.results.setdefault(event.phase, [])
+        number = len(results)
+        results.append(event.value)
+        self.planned, self.failures, self.in_callback, self.worked = self.step, 0, False, True
+        self.writes.clear()
+        if event.value is not None:
+            (self.untyped.add if event.untyped else self.untyped.discard)(f"{event.phase} {number}")
+            if event.phase in CARRIED:
+                setattr(self, CARRIED[event.phase], event.value)
+                self.returned_by[event.phase] = number
 
-    def _call(self, event: ev.Replied | ev.ToolStarted | ev.ToolFinished) -> None:
-        if getattr(event, "conversation", ""):  # an outside program keeps its own replies and results
-            self.faults.pop(event.key, None)
-        elif isinstance(event, ev.Replied):
-            self.replies[event.key] = event
-        elif isinstance(event, ev.ToolStarted):
-            self.tool_starts[event.key] = self.tool_starts.get(event.key, 0) + 1
-        else:
-            self.tool_results[event.key] = event
+    def _start_tool(self, event: ev.ToolStarted) -> None:
+        self.tool_starts[event.key] = self.tool_starts.get(event.key, 0) + 1
+        if event.write or not event.scope:  # format 2 does not say, until the tool has finished
+            self.writes[event.key] = event.scope, event.write or "a tool"
+
+    def _finish_tool(self, event: ev.ToolFinished) -> None:
+        self.tool_results[event.key] = event
+        self.worked |= not event.error
+        if event.effect in ("pure", "read") or event.polling:
+            self.writes.pop(event.key, None)
 
     def _cross(self, event: ev.Crossed) -> None:
         budget = event.shared_budget or OWN

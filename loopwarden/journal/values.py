@@ -55,6 +55,7 @@ class Reason(StrEnum):
     STORE_FAILED = "store_failed"
     FOLDER_FAILED = "folder_failed"
     WITHHELD = "withheld"
+    CALLBACK_FAILED = "callback_failed"
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +81,20 @@ class Policy:
     def line(self, cap: Decimal, approved: bool) -> Decimal | None:
         """The escalation line of a budget with this cap, for as long as holds must stay under it."""
         return None if approved or self.on_escalate == "continue" else self.thresholds.line(cap)
+
+
+@dataclass(frozen=True, slots=True)
+class Carried:
+    """What a Controller's run takes over from the ended run that it continues."""
+
+    source: str
+    improvement: Any = None
+    returned_by: int | None = None
+    """Which Improving callback's annotation gives `improvement` its type, if any does."""
+    outcome: Any = None
+    content: str = ""
+    feedback: str = ""
+    guidance: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,7 +142,7 @@ class Result:
     resume_at: float | None = None
     """When a timed wait ends, in seconds since the epoch."""
     cost_outside: Decimal = ZERO
-    """Dollars that agents run from its callbacks spent under none of its caps. They are not in `cost`."""
+    """In a run from version 0.1, the dollars that agents with no parent spent. They are not in `cost`."""
     own_login: bool = False
     """A coding agent used its own login, so its calls, tokens and cost are not counted."""
     handover: str = ""

@@ -47,12 +47,14 @@ def create(store: Store, lease: Lease, first: Entry, result: Result) -> None:
     assert isinstance(started, Started)
     model = storable(str(started.metadata.get("model", "")))
     goal = storable(started.goal[:LISTED_GOAL])
+    row = (lease.run_id, started.parent, goal, model, first.at, first.at, encode(result))
 
     def work(tx: Transaction) -> None:
         added = tx.execute(
             "INSERT INTO runs (id, parent, goal, model, created, updated, seq, ended, result, held, token, "
-            "lease_until) VALUES (?, ?, ?, ?, ?, ?, 1, 0, ?, '0', ?, 0) ON CONFLICT DO NOTHING",
-            (lease.run_id, started.parent, goal, model, first.at, first.at, encode(result), lease.token),
+            "lease_until, money_with) VALUES (?, ?, ?, ?, ?, ?, 1, 0, ?, '0', ?, 0, ?) "
+            "ON CONFLICT DO NOTHING",
+            (*row, lease.token, started.money_from),
         ).rowcount
         if added:
             _append(tx, [first])

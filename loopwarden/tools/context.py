@@ -38,6 +38,14 @@ class ToolContext:
         """`run_tool`, for a coroutine."""
         return await self.run.arun_tool(tool, **arguments)
 
+    def map(self, function: Any, items: Any) -> Any:
+        """Call a function on many items side by side, as `Context.map` does."""
+        return self.run.map(function, items)
+
+    async def amap(self, function: Any, items: Any) -> Any:
+        """`map`, for a coroutine."""
+        return await self.run.amap(function, items)
+
     def remember(self, key: str, value: str) -> None:
         """Save a fact for later runs. It is committed with this call's result, and only if that succeeds."""
         self.remembered[str(key)] = str(value)

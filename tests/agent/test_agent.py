@@ -94,7 +94,7 @@ def test_the_evaluator_decides_and_its_feedback_reaches_the_model():
 
 def test_an_evaluator_that_returns_nonsense_does_not_pass_the_work():
     result = Agent(ScriptedModel(["bad"]), evaluate=lambda: (False, "why"), cooldown=0).run("go")
-    assert (result.stop_reason, result.content) == ("error", "bad")
+    assert (result.stop_reason, result.content) == ("callback_failed", "bad")
     assert "returns True, False or feedback" in result.detail
 
 

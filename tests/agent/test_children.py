@@ -1,16 +1,15 @@
-"""An Agent that a callback or a tool runs: under that run's caps, or outside them and on its record."""
+"""An Agent or a Controller that a callback or a tool runs, under that run's caps."""
 
 import itertools
-import warnings
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
 import pytest
 
 from loopwarden import Agent, Controller, State, ToolContext, UsageError, open_store, tool
-from loopwarden.errors import OutsideCapWarning
 from loopwarden.testing import ManualClock, ScriptedModel
-from loopwarden.workspace import report
-from tests.support.processes import cli
+from tests.support.processes import until
 from tests.support.provider import Answer, Provider
 
 TO_THE_END = {"budget": "0.05", "on_escalate": "continue", "cooldown": 0}
@@ -94,24 +93,82 @@ def test_a_childs_outage_parks_its_parent():
         assert (controller.run().stop_reason, controller.run().state) == ("outage", State.COMPLETE)
 
 
-def test_an_agent_with_no_parent_stays_outside_the_cap_with_a_warning_and_a_true_report(server, judge, home):
-    controller = Controller("0.001", home=home, max_steps=3)
-    controller.on_enter_plan(lambda: judge.run("Plan.").content)
-    with pytest.warns(OutsideCapWarning, match="parent=ctx") as caught:
-        result = controller.run()
-    assert caught[0].filename == __file__
-    assert (result.steps, result.cost, result.cost_outside) == (3, 0, server.bill)
-    assert f"${server.bill:f}".rstrip("0") in report(open_store(home), result.run_id)
-    assert "more outside the cap" in cli("show", result.run_id).stdout
+def in_a_lambda_on_a_thread(judge):
+    def plan():
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(lambda goal: judge.run(goal), ["One.", "Two."]))
+
+    return plan
 
 
-def test_a_tool_that_runs_an_agent_is_warned_of_too(server, judge):
-    async def consult():
-        return (await judge.arun("Well?")).content
+def as_a_controller(judge):
+    def plan():
+        inner = Controller(max_steps=2)
+        inner.on_enter_plan(lambda ctx: ctx.call(judge.model, "Plan."))
+        inner.run()
 
-    with pytest.warns(OutsideCapWarning):
-        result = Agent(ScriptedModel([("consult", {}), "done"]), [consult], budget=1).run("go")
-    assert result.cost_outside == server.bill
+    return plan
+
+
+def as_a_controller_moved_by_hand(judge):
+    def plan():
+        inner = Controller()
+        inner.on_enter_plan(lambda ctx: ctx.call(judge.model, "Plan."))
+        inner.start()
+
+    return plan
+
+
+def in_a_priced_tool(judge):
+    consult = tool(lambda: judge.run("Plan.").content, name="consult", price="0.000001")
+    return lambda ctx: ctx.run_tool(consult)
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [
+        lambda judge: lambda: judge.run("Plan."),
+        lambda judge: lambda: judge.arun("Plan."),
+        lambda judge: lambda: judge.dry_run("Plan."),
+        lambda judge: lambda: judge.continue_from(judge.run("Plan.").run_id),
+        lambda judge: lambda ctx: judge.resume(judge.enqueue("Plan.", queue="q").run_id),
+        lambda judge: lambda ctx: ctx.map(judge.run, ["One.", "Two."]),
+        in_a_lambda_on_a_thread,
+        in_a_priced_tool,
+        as_a_controller,
+        as_a_controller_moved_by_hand,
+    ],
+)
+def test_whatever_a_callback_starts_is_under_its_cap(server, judge, plan, tmp_path):
+    controller = Controller(home=tmp_path, max_steps=50, **TO_THE_END)
+    controller.on_enter_plan(plan(judge))
+    result = controller.run()
+    assert result.stop_reason == "budget"
+    assert Decimal("0.04") < server.bill <= result.cost <= Decimal("0.05")
+
+
+def test_a_thread_that_may_or_may_not_be_a_callbacks_is_refused_with_the_cure(server, judge):
+    controller = Controller(1, max_errors=1)
+
+    @controller.on_enter_plan
+    def plan():
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(judge.run, "Plan.").result()
+
+    assert ("give parent=ctx or use ctx.map" in controller.run().detail, server.count) == (True, 0)
+
+
+def test_an_agent_on_another_thread_has_nothing_to_do_with_a_callback_that_is_running(server, judge):
+    controller, done = Controller(1, max_steps=1), threading.Event()
+    controller.on_enter_plan(lambda: judge and done.wait(60))
+
+    def elsewhere():
+        until(lambda: controller.state is State.PLANNING)
+        judge.run("Plan.")
+        done.set()
+
+    threading.Thread(target=elsewhere).start()
+    assert (controller.run().cost, server.count) == (0, 1)
 
 
 def inside_a_hold(ctx, judge):
@@ -120,21 +177,50 @@ def inside_a_hold(ctx, judge):
 
 
 @pytest.mark.parametrize(
-    ("budget", "plan"),
-    [
-        (5, inside_a_hold),
-        (5, lambda ctx, judge: judge.run("Plan.", parent=None)),
-        (0, lambda _, judge: judge.run("Go.")),
-    ],
-    ids=["inside a hold", "parent=None", "no cap"],
+    ("plan", "charged"), [(inside_a_hold, 1), (lambda ctx, judge: judge.run("Plan.", parent=None), 0)]
 )
-def test_there_is_no_warning_where_the_user_has_seen_to_it(judge, budget, plan):
-    controller = Controller(budget, max_steps=1)
+def test_an_agent_is_no_child_where_the_user_has_seen_to_it(server, judge, plan, charged, home):
+    controller = Controller(5, max_steps=1, home=home)
     controller.on_enter_plan(lambda ctx: plan(ctx, judge))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", OutsideCapWarning)
-        result = controller.run()
-    assert (result.stop_reason, result.cost_outside) == ("max_steps", 0)
+    assert (controller.run().cost, server.count) == (charged * server.bill, 1)
+    assert open_store(home).runs(parent=controller.run_id) == []
+
+
+def test_an_id_that_a_callback_chose_comes_back_only_to_that_call(judge, server, home):
+    controller = Controller(1, home=home, max_errors=1)
+    controller.on_enter_plan(lambda ctx: (judge.run(f"goal {ctx.cycle}", run_id="judge"), ctx.ask("Go on?")))
+    controller.run()
+    controller.approve()
+    assert ("run judge already exists" in controller.run().detail, server.count) == (True, 1)
+
+
+@pytest.mark.parametrize("durable", [False, True])
+@pytest.mark.parametrize("named", [False, True])
+def test_a_child_controllers_question_is_asked_by_its_parent_and_its_work_is_kept(durable, named, home):
+    done = []
+
+    def execute(ctx):
+        inner = Controller(parent=ctx) if named else Controller()
+        inner.on_enter_plan(lambda: done.append("planned"))
+        inner.on_enter_execute(lambda ctx: "sent" if ctx.ask("Send it?") else "kept")
+        inner.on_enter_evaluate(lambda: True)
+        return inner.run().content
+
+    controller = Controller(home=home if durable else None)
+    controller.on_enter_execute(execute)
+    controller.on_enter_evaluate(lambda: True)
+    assert controller.run().question.text == "Send it?"
+    controller.approve()
+    assert (controller.run().content, done) == ("sent", ["planned"])
+
+
+def test_a_controller_that_was_made_outside_the_callback_is_its_child_too(server):
+    inner, outer = Controller(), Controller("0.02", cooldown=0)
+    inner.on_enter_plan(lambda ctx: ctx.call(server.model(), "Plan."))
+    outer.on_enter_plan(lambda: inner.run())
+    assert outer.run().stop_reason == "escalation"
+    outer.deny()
+    assert outer.result.cost == server.bill <= Decimal("0.02")
 
 
 def test_a_parent_that_is_no_context_is_refused(judge):

@@ -464,13 +464,14 @@ def test_a_key_in_a_prompt_or_a_result_is_not_stored(home, monkeypatch):
 
 def test_a_polling_tool_is_asked_again_after_a_wait_and_no_other_is():
     ran, states = [], iter(["running", "running", "done"])
+    start = tool(lambda: ran.append("start"), name="start")
 
     @tool(polling=True)
     def status():
         return next(states)
 
     def watch(ctx):
-        ctx.run_tool(lambda: ran.append("start"))
+        ctx.run_tool(start)
         if (state := ctx.run_tool(status)) != "done" and len(ran) < 9:
             ran.append(state)
             raise Wait(Reason.BACKOFF, "the job is running", 60)

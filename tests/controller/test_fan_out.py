@@ -202,3 +202,58 @@ def test_ctrl_c_lets_the_calls_finish_and_a_second_cuts_them(home, presses):
     result = open_store(home).run("fan").result
     assert (server.count, result.cost_uncertain > 0) == (16, presses == 2)
     assert result.cost == server.bill or presses == 2
+
+
+@pytest.mark.parametrize("kind", ["plain", "coroutine", "plain, giving a coroutine"])
+def test_map_gives_the_results_in_order_and_keeps_to_the_limit(kind):
+    with Provider(script := Narrow(99), price=(3, 15)) as server:
+        model = server.model()
+
+        def plan(ctx):
+            async def ask(n):
+                return await ctx.acall(model, f"q{n}")
+
+            plain = (lambda n: ctx.call(model, f"q{n}")) if kind == "plain" else lambda n: ask(n)
+            return ctx.map(ask if kind == "coroutine" else plain, iter(range(20)))
+
+        controller = once(plan, max_concurrency=3, budget=5)
+        assert controller.run().cost == server.bill
+    assert (controller.context.plan, script.peak <= 3) == ([f"q{n}" for n in range(20)], True)
+
+
+def test_map_runs_its_items_side_by_side_also_inside_another_and_with_none():
+    together = threading.Barrier(4, timeout=60)
+
+    def plan(ctx):
+        return ctx.map(lambda row: ctx.map(lambda n: n + 0 * together.wait(), row), [[1, 2], [3, 4], []])
+
+    controller = once(plan)
+    assert (controller.run().state, controller.context.plan) == (State.COMPLETE, [[1, 2], [3, 4], []])
+
+
+def test_after_an_exception_map_begins_no_more_items_and_lets_the_others_finish():
+    failed, finished = asyncio.Event(), []
+
+    async def one(n):
+        if n == 1:
+            failed.set()
+            raise ValueError("item 1")
+        await failed.wait()
+        await asyncio.sleep(0.01)
+        finished.append(n)
+
+    result = once(lambda ctx: ctx.amap(one, range(9)), max_concurrency=2, max_errors=1).run()
+    assert (result.detail, finished) == ("ValueError: item 1", [0])
+
+
+def test_a_question_inside_map_parks_the_run_and_loses_no_call():
+    with Provider(lambda seen: Answer("fine", output_tokens=100), price=(0, 1000)) as server:
+        model = server.model()
+        controller = once(
+            lambda ctx: ctx.map(lambda n: ctx.call(model, f"q{n}", max_output_tokens=100), range(12)),
+            budget="0.80",
+            on_escalate="ask",
+        )
+        assert controller.run().stop_reason == "escalation"
+        controller.approve(budget=5)
+        assert (controller.run().cost, server.count) == (server.bill, 12)

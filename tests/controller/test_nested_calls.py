@@ -117,7 +117,7 @@ def from_a_childs_evaluator(ctx, model):
         (from_a_tools_threads, 0),
         (from_a_tools_threads_by_closure, 0),
         (from_a_childs_evaluator, 0),
-        (partial(from_a_tools_threads, price="0.10"), Decimal("0.20")),  # it is started twice
+        (partial(from_a_tools_threads, price="0.10"), Decimal("0.10")),
     ],
 )
 def test_a_call_inside_another_asks_for_more_budget_and_does_not_wait_for_itself(plan, fees):
@@ -144,6 +144,8 @@ def test_partials_that_bind_different_values_are_different_calls():
 
     controller = once(execute, State.EXECUTING)
     controller.run()
+    controller.approve()
+    assert controller.run().stop_reason == "unknown_outcome"  # the list has shrunk
     controller.approve()
     assert (controller.run().state, log) == (State.COMPLETE, ["begun", "ann", "bob", "cy"])
 

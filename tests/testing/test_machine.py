@@ -1,6 +1,7 @@
 import itertools
 import subprocess
 import sys
+import warnings
 from dataclasses import dataclass
 
 import pytest
@@ -119,9 +120,15 @@ def test_state_that_would_not_come_back_from_a_crash_fails():
         check_all(counting(lambda ctx: Tally(ctx.cycle)))
 
 
-@pytest.mark.filterwarnings("ignore::loopwarden.errors.OutsideCapWarning")
-def test_an_agent_that_spends_outside_the_cap_fails_and_a_child_passes():
+def test_an_agent_that_a_callback_runs_is_under_the_cap():
     judge = Agent(ScriptedModel(itertools.repeat("no"), price=(3, 15)), [], home=":memory:")
-    check(lambda ctx, loop: ctx.cycle < 3 and judge.run("Well?", parent=ctx).content)
-    with pytest.raises(AssertionError, match="outside the cap; give it parent=ctx"):
-        check(lambda ctx, loop: judge.run("Well?").content)
+    check(lambda ctx, loop: ctx.cycle < 3 and judge.run("Well?").content)
+
+
+def test_the_machine_gives_no_warning():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        run_state_machine_as_test(
+            callback_machine(lambda controller: None), settings=settings(max_examples=2)
+        )
+    assert [str(each.message) for each in caught] == []

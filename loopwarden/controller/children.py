@@ -1,0 +1,201 @@
+"""A run that is started from another run's callback or tool: finding that parent, and running under it."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from types import CodeType, EllipsisType, FunctionType
+
+from loopwarden.budget import Unit
+from loopwarden.concurrency import offload
+from loopwarden.controller import replay
+from loopwarden.controller.context import Context
+from loopwarden.controller.driver import Slice
+from loopwarden.controller.hold import holds_around
+from loopwarden.controller.identity import innermost
+from loopwarden.controller.interrupts import Stop, Wait
+from loopwarden.controller.run import Run
+from loopwarden.controller.scope import CURRENT, OPEN, Scope
+from loopwarden.errors import StoreError, UnknownRun, UsageError
+from loopwarden.journal import Reason, Result, Store
+from loopwarden.journal import events as ev
+from loopwarden.journal.codec import plain
+from loopwarden.journal.location import IN_MEMORY, open_store
+from loopwarden.text import brief
+from loopwarden.tools import ToolContext, ToolError
+
+DEEPEST = 4
+"""How many levels of children a run may have beneath it."""
+
+Parent = Context | ToolContext | EllipsisType | None
+"""By default, the run whose callback or tool the caller is in. None is no parent."""
+Drive = Callable[[str, bool], Awaitable[Result]]
+"""Drives the child with this id. It is told whether the store has that run already."""
+
+
+@dataclass(frozen=True, slots=True)
+class Child:
+    """What a callback asks for when it starts a run."""
+
+    runner: object
+    """The Agent or the Controller."""
+    request: Sequence[object]
+    """What makes it the same child when the callback is entered again."""
+    code: Sequence[object]
+    """Its functions, which also count if the callback has made the runner."""
+    write: str
+    """How to name it in a question, if it can have an effect that must not be repeated."""
+    store: Store | None
+    drive: Drive
+    run_id: str | None = None
+    """If the user has chosen one."""
+    stored: bool = False
+    """The user has asked to resume it."""
+
+
+def parent_of(parent: Parent, starting: object) -> Context | None:
+    """The context of the run that `starting`, an Agent or a Controller, is to run under."""
+    given = parent.run if isinstance(parent, ToolContext) else parent
+    if isinstance(given, Context | None):
+        return given
+    if given is not ...:
+        raise UsageError(f"parent takes a callback's context or a ToolContext, not {parent!r:.60}")
+    if (scope := CURRENT.get() or _scope_of_this_thread(starting)) is None:
+        return None
+    context: Context = scope.context
+    covered = any(hold.covers_calls_in(context._run) for hold in holds_around())
+    return None if covered or context._run.state.terminal else context
+
+
+async def run_child(parent: Context, child: Child) -> Result:
+    """Run it as a call of the parent's. A callback that is entered again gets the same child."""
+    run = parent._run
+    run.open()
+    scope = run.scope
+
+    async def call() -> Result:
+        exists = child.run_id is not None and await _exists(child.store, child.run_id, needed=child.stored)
+        description = replay.describe(run, scope)
+        code = description.name(child.runner) or list(map(description.of, child.code))
+        # Without a store, another process may have run under our id, and its children are not ours.
+        owner = run.fold.run_id if run.recorder.store else run.recorder.token
+        in_format_2 = scope.key(owner, child.request)[:16]
+        key = replay.claim(run, scope, owner, child.request, child.run_id, code)
+        run_id = child.run_id or key[:16]
+        if child.run_id is None and await _exists(child.store, in_format_2):
+            run_id = in_format_2
+        if key not in run.fold.children:
+            if exists and not child.stored:  # or it would give the result of other work
+                raise UsageError(f"run {run_id} already exists; choose another id, or leave it out")
+            if child.write:
+                await replay.check_new_write(run, scope, key, child.write)
+            run.recorder.record(ev.ChildStarted(key, scope.name, child.write))
+            await run.commit()
+        with description.in_use():
+            return await drive_child(parent, child.store, run_id, child.drive)
+
+    return await scope.call(call)
+
+
+async def run_controller(
+    parent: Context,
+    run: Run,
+    controller: object,
+    drive: Callable[[Slice | None], Awaitable[Result]],
+    *,
+    has_own_id: bool,
+) -> Result:
+    """Run a plain Controller as a child."""
+    recorder, above, started, phases = run.recorder, parent._run, run.started, run.handlers.values()
+    if recorder.store is None and not recorder.seq:  # or the callback's next entry would begin it again
+        recorder.store = above.scratch_store = above.scratch_store or open_store(IN_MEMORY)
+
+    async def drive_as(run_id: str, stored: bool) -> Result:
+        if not recorder.seq:
+            recorder.run_id, run.resuming = run_id, stored
+        result = await drive(slice_under(parent))
+        if run.stop and run.is_a_parents(run.stop):  # or the parent would loop for ever
+            raise run.stop
+        return result
+
+    source = started.carried and started.carried.source
+    child = Child(
+        controller,
+        [started.goal, plain(started.metadata), source, [len(handlers) for handlers in phases]],
+        [handler.callback.function for handlers in phases for handler in handlers],
+        f"a Controller ({brief(started.goal)})" if started.goal else "a Controller",
+        recorder.store,
+        drive_as,
+        recorder.run_id if has_own_id or (run.resuming and not recorder.seq) else None,
+        run.resuming or bool(recorder.seq),
+    )
+    return await run_child(parent, child)
+
+
+def slice_under(parent: Context | None) -> Slice | None:
+    """Under a scheduler, a child parks for long waits only, and its parent then parks too."""
+    return (lambda: False) if parent and parent.scheduled else None
+
+
+async def drive_child(parent: Context, store: Store | None, run_id: str, drive: Drive) -> Result:
+    """Start the child, or go on with it. Whatever parks it, or breaks the cap, is raised in the parent."""
+    if parent.depth >= DEEPEST:
+        raise ToolError(f"sub-agents go at most {DEEPEST} deep; do this task yourself", "too_deep")
+    result = await drive(run_id, await _exists(store, run_id))
+    if result.stop_reason is Reason.STORE_FAILED:
+        raise StoreError(result.detail)
+    if result.stop_reason is Reason.OVERSPEND:  # the child has spent under our cap too
+        raise Stop(Reason.OVERSPEND, result.detail)
+    if result.parked:  # not an error, or the caller would retry what the child has already retried
+        left = result.resume_at and max(0.0, result.resume_at - time.time())
+        raise Wait(result.stop_reason or Reason.PAUSED, result.detail, left)
+    return result
+
+
+async def _exists(store: Store | None, run_id: str, *, needed: bool = False) -> bool:
+    try:
+        return bool(store and await offload(partial(store.run, run_id)))
+    except UnknownRun:
+        if needed:
+            raise
+        return False
+
+
+def _scope_of_this_thread(starting: object) -> Scope | None:
+    """Python does not tell a thread who started it, so we go by the code that the thread is running."""
+    thread = threading.current_thread()
+    if not OPEN or thread is threading.main_thread():
+        return None
+    running = {frame.f_code for frame, _ in traceback.walk_stack(sys._getframe())}
+    certain, likely = [], []
+    for scope in list(OPEN):
+        function, bound = innermost(scope.function)
+        accounts = scope.context._run.accounts
+        if not isinstance(function, FunctionType) or accounts.has_users_hold:
+            continue
+        if not running.isdisjoint(_inner_code(function.__code__)):
+            certain.append(scope)
+        elif thread not in scope.threads_before and accounts.capped(Unit.USD, Unit.TOKENS, Unit.CALLS):
+            near = [*bound.values(), *inspect.getclosurevars(function).globals.values()]
+            near += getattr(bound.get("self"), "__dict__", {}).values()
+            if any(each is starting or getattr(each, "__code__", None) in running for each in near):
+                likely.append(scope)
+    if len(certain) != 1 and (certain or likely):
+        raise UsageError(
+            f"a callback of run {(certain or likely)[0].context.run_id} may have started this thread, and so "
+            "this run; give parent=ctx or use ctx.map to put it under that cap, or else give parent=None"
+        )
+    return certain[0] if certain else None
+
+
+def _inner_code(code: CodeType) -> Iterator[CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield constant
+            yield from _inner_code(constant)

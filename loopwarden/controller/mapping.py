@@ -1,0 +1,42 @@
+"""A function over many items, side by side."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from loopwarden.concurrency import StillRunning, invoke
+from loopwarden.controller.interrupts import Interrupt, Stop
+from loopwarden.controller.run import Run
+
+
+async def side_by_side(run: Run, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    """After a failure no more items are begun. Those under way finish first, since they are paid for."""
+    scope, waiting, results = run.scope, iter(enumerate(items)), [None] * len(items)
+    errors: list[BaseException] = []
+
+    async def work() -> None:
+        try:
+            while not errors and (numbered := next(waiting, None)):
+                run.check_going()
+                results[numbered[0]] = await invoke(function, numbered[1])
+        except (Exception, Interrupt, asyncio.CancelledError) as error:
+            errors.append(error)
+
+    workers = min(len(items), *(throttle.most for throttle in run.throttles))
+    scope.maps += 1
+    try:
+        await asyncio.gather(*(work() for _ in range(workers)), return_exceptions=True)
+    except asyncio.CancelledError as cancel:
+        errors.append(cancel)
+    finally:
+        scope.maps -= 1
+    if errors:
+        raise min(errors, key=_rank)
+    return results
+
+
+def _rank(error: BaseException) -> int:
+    gravest_first = (StillRunning, Stop, asyncio.CancelledError, Interrupt, BaseException)
+    return next(rank for rank, kind in enumerate(gravest_first) if isinstance(error, kind))
