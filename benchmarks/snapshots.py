@@ -60,7 +60,7 @@ def first_model_call(folder, home):
 
 
 def start_seconds(scratch):
-    """The medians of five rounds. A first run has no snapshot store yet, and a later one has."""
+    """The medians of three rounds. A first run has no snapshot store yet, and a later one has."""
     large_project(folder := scratch / "work")
     rounds = [
         {
@@ -68,7 +68,7 @@ def start_seconds(scratch):
             "a first run": timed(first_model_call, folder, scratch / f"home{number}"),
             "a later run": timed(first_model_call, folder, scratch / f"home{number}"),
         }
-        for number in range(5)
+        for number in range(3)
     ]
     return {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
 

@@ -92,8 +92,10 @@ def _begin(
         snapshots.prepare()
         if origin and start.in_place:
             origin.rewind(options.keep, should_stop)  # first, as it may bring back an older .gitignore
-        rules = survey(root, start.home, start.trusted_files, start.private_files, options.keep)
-        folder = (project := Project(layout := Layout(root, rules, start.home, options.protect))).folder()
+        layout = survey(
+            root, start.home, start.trusted_files, start.private_files, options.keep, options.protect
+        )
+        rules, folder = layout.rules, (project := Project(layout)).folder()
         listing = folder.scan(unlock=True)
         if outputs := output_files(root, listing):
             layout.exclude(outputs)
@@ -127,6 +129,7 @@ def _begin(
     ctx.record(noted(opened))
     if excluded := [*outputs, *too_large]:
         ctx.record(noted(Excluded(excluded)))
+        layout.exclude(excluded)
     return project, listing
 
 

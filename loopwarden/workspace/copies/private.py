@@ -92,8 +92,8 @@ class PrivateCopy(Copy):
     def _prepare(self, should_stop: ShouldStop) -> bool:
         """Returns whether the copy had to be made."""
         root, terms = self.project.root, self._terms
-        found = self._found or self.project.folder().scan()
-        self.exclude(output_files(root, found))
+        if (found := self._found) is None:
+            self.exclude(output_files(root, found := self.project.folder().scan()))
         if is_new := not (self._made.exists() and self.folder.path.is_dir()):
             self._make(should_stop)
         if self.layout.excluded and not is_new:  # the copy may have an older file of that name

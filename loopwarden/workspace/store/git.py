@@ -64,6 +64,8 @@ class Git:
             "GIT_DIR": str(self._store),
             "GIT_INDEX_FILE": str(index or self._store / "no-index"),
             "GIT_CONFIG_NOSYSTEM": "1",
+            # Or glibc gives zlib's memory back after each file, and many files take ten times as long.
+            "MALLOC_TRIM_THRESHOLD_": str(64 * 2**20),
             "GIT_DEFAULT_HASH": "sha1",
             "GIT_DEFAULT_REF_FORMAT": "files",
             **({"GIT_WORK_TREE": str(work_tree)} if work_tree else {}),

@@ -7,6 +7,7 @@ repository for a submodule.
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import secrets
 import stat
@@ -120,23 +121,32 @@ class Index:
         def commands() -> Iterator[bytes]:
             yield b"commit %b\ncommitter <> 0 +0000\ndata 0\n" % ref
             for path in sorted(sizes):
-                with contextlib.suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
+                try:
                     yield self._entry(path, git)
+                except (FileNotFoundError, NotADirectoryError, IsADirectoryError):  # it has just gone
+                    continue
             yield b'ls ""\n\nreset %b\nfrom %b\n\ndone\n' % (ref, b"0" * 40)
 
         return git("fast-import", "--quiet", "--done", "--depth=0", stream=commands()).split()[2].decode()
 
     def _entry(self, path: str, git: Callable[..., bytes]) -> bytes:
-        facts = os.lstat(place := f"{self._folder}/{path}")
+        place = f"{self._folder}/{path}"
         name = os.fsencode(path).replace(b"\\", b"\\\\").replace(b'"', b'\\"').replace(b"\n", b"\\n")
-        mode = b"100755" if facts.st_mode & stat.S_IXUSR else b"100644"
-        if stat.S_ISLNK(facts.st_mode):
+        try:
+            handle = os.open(place, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        except OSError as error:
+            if error.errno != errno.ELOOP:
+                raise
             mode, data = b"120000", os.fsencode(os.readlink(place))
-        elif facts.st_size > BIG_FILE:
-            return b'M %b %b "%b"\n' % (mode, git("hash-object", "-w", "--", path).strip(), name)
         else:
-            with open(place, "rb", buffering=0) as file:
-                data = file.readall()
+            try:
+                facts = os.fstat(handle)
+                mode = b"100755" if facts.st_mode & stat.S_IXUSR else b"100644"
+                if facts.st_size > BIG_FILE:
+                    return b'M %b %b "%b"\n' % (mode, git("hash-object", "-w", "--", path).strip(), name)
+                data = os.read(handle, facts.st_size)
+            finally:
+                os.close(handle)
         return b'M %b inline "%b"\ndata %d\n%b\n' % (mode, name, len(data), data)
 
 

@@ -6,10 +6,12 @@ its work from a revert nor bring the user's ignored files within reach of one.
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import get_args
 
 from loopwarden.workspace.store.listing import Kind, Shape
 from loopwarden.workspace.store.patterns import Patterns, is_ignored, read_ignore_file
@@ -68,6 +70,7 @@ class Layout:
         self._ignores = [(base, Patterns(lines)) for base, lines in rules.ignores]
         self._tracked = {part for path in rules.tracked for part in lineage(path)}
         self._verdicts: dict[tuple[str, bool], bool] = {}
+        self._kinds: dict[tuple[str, Shape], Kind] = {}
         self.excluded: frozenset[str] = frozenset()
         """Files and folders that are no part of the work, whatever the rules say."""
 
@@ -80,6 +83,17 @@ class Layout:
     def exclude(self, paths: Iterable[str]) -> None:
         if new := set(paths) - self.excluded:
             self.excluded |= new
+            self._kinds.clear()
+
+    def add_tracked(self, paths: list[str]) -> None:
+        self.rules.tracked += paths
+        self._tracked.update(names := {name for path in paths for name in lineage(path)})
+        self._forget(names)
+
+    def add_private(self, paths: list[str]) -> None:
+        self.rules.sealed += paths
+        self._private.update(paths)
+        self._forget(paths)
 
     def is_excluded(self, path: str) -> bool:
         return within(path, self.excluded)
@@ -131,6 +145,16 @@ class Layout:
         return is_named_by_tools(folder) or folder in self.rules.environments
 
     def classify(self, path: str, shape: Shape) -> Kind:
+        """The project and its copy have mostly the same paths, so the answer is remembered."""
+        if (kind := self._kinds.get((path, shape))) is None:
+            kind = self._kinds[path, shape] = self._classify(path, shape)
+        return kind
+
+    def _forget(self, paths: Iterable[str]) -> None:
+        for key in itertools.product(paths, get_args(Shape)):
+            self._kinds.pop(key, None)
+
+    def _classify(self, path: str, shape: Shape) -> Kind:
         parent, _, name = path.rpartition("/")
         if name == ".git" and parent and self.ignored(parent, folder=True):
             return "skipped" if shape == "folder" else "ignored"  # a build may clone repositories there

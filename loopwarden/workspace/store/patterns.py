@@ -2,43 +2,47 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
-
-_MANY = 5
 
 
 class Patterns:
     def __init__(self, lines: Iterable[str]) -> None:
         """Like git, it passes over a line that is no pattern."""
         self._lines = list(filter(is_pattern, lines))
-        self._plain = GitIgnoreSpec.from_lines(self._lines, backend="simple")
+        # The other backends fail on a file name that is not UTF-8.
+        self._spec = GitIgnoreSpec.from_lines(self._lines, backend="simple")
 
     def __bool__(self) -> bool:
         return bool(self._lines)
 
     def verdict(self, path: str) -> bool | None:
         """True if the deciding pattern matches, False if that one is an exception, and None with none."""
-        if not self._lines:
+        if not self._lines or (path.isascii() and path.isprintable() and not self._may_match(path.encode())):
             return None
-        # RE2 tries all patterns at once. But it reads bytes as UTF-8, which a file's name need not be.
-        return (self._fast if path.isascii() else self._plain).check_file(path).include
+        return self._spec.check_file(path).include
 
     def match(self, path: str) -> bool:
         return bool(self.verdict(path))
 
     @cached_property
-    def _fast(self) -> GitIgnoreSpec:
-        if len(self._lines) < _MANY or not all(
-            re.fullmatch(r"[\w ./*?!@#$~+-]+", each) for each in self._lines
-        ):
-            return self._plain
-        return GitIgnoreSpec.from_lines(self._lines, backend="re2")
+    def _may_match(self) -> Callable[[bytes], object]:
+        """Most paths match no pattern, which RE2 finds out in one pass."""
+        import re2
+
+        options = re2.Options()
+        options.never_capture, options.log_errors = True, False
+        each = (f"(?:{pattern.regex.pattern})" for pattern in self._spec.patterns if pattern.regex)
+        with contextlib.suppress(re2.error):
+            search: Callable[[bytes], object] = re2.compile("|".join(each).encode(), options).search
+            return search
+        return bool
 
 
 def is_pattern(line: str) -> bool:

@@ -20,8 +20,13 @@ from loopwarden.workspace.store.repository import Repository
 
 
 def survey(
-    root: Path, home: Path, trusted: Iterable[Path], private: Iterable[Path] = (), keep: Iterable[str] = ()
-) -> Rules:
+    root: Path,
+    home: Path,
+    trusted: Iterable[Path],
+    private: Iterable[Path] = (),
+    keep: Iterable[str] = (),
+    protect: Iterable[str] = (),
+) -> Layout:
     """Read the folder's rules, with those of the repository around it, if there is one.
 
     `trusted` are files that run outside the sandbox, and `private` ones hold secrets.
@@ -39,14 +44,14 @@ def survey(
         fixed.append(hooks.parent if hooks.name == "_" else hooks)  # husky's stubs call the folder above
     rules.fixed = _inside(root, fixed)
     rules.environments = _inside(root, [Path(sys.prefix).resolve()])
-    layout = Layout(root, rules, home)
+    layout = Layout(root, rules, home, protect)
     found = _walk(layout)
     # Only now is it known what we would leave out ourselves, as a cache or an environment.
-    rules.tracked = sorted(path for path in tracked.difference(found.files) if not layout.is_work(path))
-    rules.sealed += (path for path in found.visible if path not in tracked and holds_secrets(path))
+    layout.add_tracked(sorted(filter(layout.ignored, tracked)))
+    untracked = (path for path in found.visible if path not in tracked)
     targets = (Path(os.path.realpath(root / path)) for path in found.private if (root / path).is_symlink())
-    rules.sealed += _inside(root, targets)
-    return rules
+    layout.add_private([*filter(holds_secrets, untracked), *_inside(root, targets)])
+    return layout
 
 
 def _outer_ignores(repository: Repository, top: Path, exclude: Path) -> list[tuple[str, list[str]]]:
