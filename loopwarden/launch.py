@@ -15,7 +15,7 @@ from loopwarden.errors import UsageError
 from loopwarden.headers import storable_header
 from loopwarden.integrations.mcp_address import anchored
 from loopwarden.journal import Home, Result, RunSpec, Store, open_store
-from loopwarden.journal.spec import Need, Part
+from loopwarden.journal.spec import Need, NeedKind
 from loopwarden.masking import MASK
 from loopwarden.settings import DEFAULTS, OPTIONS, Group, Settings
 from loopwarden.tools import BUILT_IN, load_tools
@@ -149,16 +149,17 @@ def _successor(store: Store, source: str, changes: Mapping[str, Any]) -> Agent:
     spec = agent.store.spec(source)
 
     def replaced(need: Need) -> bool:
-        if need.extension == "CodingAgent" or ("agent" in changes and need.part in (Part.MODEL, Part.TOOL)):
+        if need.kind is NeedKind.CODING_AGENT or (
+            "agent" in changes and need.kind in (NeedKind.MODEL, NeedKind.TOOL)
+        ):
             return "agent" in changes or "own_login" in changes
-        if need.extension == "Workspace":  # one that was given in code has checks that the settings lack
+        if need.kind is NeedKind.WORKSPACE:  # one that was given in code has checks that the settings lack
             return "workspace" in spec.settings and any(
                 OPTIONS[name].group is Group.WORKSPACE for name in changes
             )
-        setting = (
-            "mcp" if need.extension == "MCP" else {Part.MODEL: "model", Part.TOOL: "tools"}.get(need.part)
-        )
-        return setting in changes
+        return {NeedKind.MODEL: "model", NeedKind.TOOL: "tools", NeedKind.MCP: "mcp"}.get(
+            need.kind
+        ) in changes
 
     if missing := ", ".join(str(need) for need in agent.missing(spec) if not replaced(need)):
         raise UsageError(f"run {source} needs {missing}; continue it from code, with all that it needs")
@@ -175,7 +176,7 @@ def cancel(run_id: str, *, home: Home | None = None, force: bool = False) -> Res
     if info.live or info.result.state.terminal:
         return info.result
     spec = store.spec(run_id)
-    if spec.queue and any(need.extension for need in spec.needs):
+    if spec.queue and any(need.kind.is_extension for need in spec.needs):
         # Its workspace is on a worker, which should leave the best version there.
         return cancel_with(Parts(store), run_id) if force else info.result
     settings = Settings().updated({**spec.settings, "mcp": (), "otel": False})

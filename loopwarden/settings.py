@@ -157,7 +157,7 @@ _of_tools, _of_workspace = _group(Group.TOOLS), _group(Group.WORKSPACE)
 _of_unattended, _of_outside = _group(Group.UNATTENDED), _group(Group.CODING_AGENTS)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings:
     """The settings of an agent's run, which docs/settings.md explains.
 
@@ -182,6 +182,12 @@ class Settings:
         600.0, _at_least(0.001, seconds), "TIME", "The deadline of one model call.")
     model_retries: int = _of_model(
         _Unnamed(5), count, "N", "Retries of a failing model call before the run parks.")
+    max_concurrency: int | None = _of_model(
+        None, _at_least(1, count), "N",
+        "The most model calls in flight at once. The default is 16, or 256 for an outside program.")
+    header: tuple[str, ...] = _of_model(
+        (), header_lines, "'NAME: VALUE'",
+        "Add this header to each model call. ${NAME} in its value is read from the environment.")
 
     budget: Decimal | Unlimited | None = _of_money(
         None, limit(dollars), "USD", "The most that the run may spend, or unlimited.")
@@ -242,6 +248,22 @@ class Settings:
         600.0, _at_least(0.001, seconds), "TIME", "The time limit of a shell, check or score command.")
     env: tuple[str, ...] = _of_workspace(
         (), _variables, "NAME", "Give commands this variable, even if it is a secret or comes from .env.")
+    gpu: bool = _of_workspace(False, _switch, "", "Let sandboxed commands use this machine's GPUs.")
+    repeats: int | None = _of_workspace(
+        None, _repeats, "N",
+        "Confirm a gain with this many pairs of measurements. With 1, a single score is trusted.")
+    min_gain: str | None = _of_workspace(
+        None, _gain, "X", "The least gain worth keeping, in the score's units or as a percentage.")
+    keep_context: bool = _of_workspace(
+        False, _switch, "", "Keep an optimiser's conversation from one attempt to the next.")
+    keep: tuple[str, ...] = _of_workspace(
+        (), _texts, "GLOB", "Files, such as notes and logs, that stay when an attempt is undone.")
+    branch: str | None = _of_workspace(
+        None, _text, "NAME", "Leave the folder alone, and deliver the work as commits on this new branch.")
+    allow_port: tuple[int, ...] = _of_workspace(
+        (), _ports, "N", "Let sandboxed commands reach the service on this port of localhost.")
+    read: tuple[str, ...] = _of_workspace(
+        (), _paths, "PATH", "Let sandboxed commands read this file or folder.")
 
     wait_out: float | None = _of_unattended(
         None, seconds, "TIME",
@@ -256,36 +278,12 @@ class Settings:
         None, _text, "CMD",
         "Run this when the run needs a person, waits long or ends. It gets the result as JSON.")
 
-    gpu: bool = _of_workspace(False, _switch, "", "Let sandboxed commands use this machine's GPUs.")
-    repeats: int | None = _of_workspace(
-        None, _repeats, "N",
-        "Confirm a gain with this many pairs of measurements. With 1, a single score is trusted.")
-    min_gain: str | None = _of_workspace(
-        None, _gain, "X", "The least gain worth keeping, in the score's units or as a percentage.")
-    keep_context: bool = _of_workspace(
-        False, _switch, "", "Keep an optimiser's conversation from one attempt to the next.")
-    keep: tuple[str, ...] = _of_workspace(
-        (), _texts, "GLOB", "Files, such as notes and logs, that stay when an attempt is undone.")
-
-    branch: str | None = _of_workspace(
-        None, _text, "NAME", "Leave the folder alone, and deliver the work as commits on this new branch.")
     agent: str | None = _of_outside(
         None, _text, "PROGRAM",
         "The coding agent that does the work: claude, codex, opencode or a command with {prompt}.")
     own_login: bool = _of_outside(
         False, _switch, "",
         "Let the coding agent use its own login, such as a subscription, with no money cap.")
-
-    allow_port: tuple[int, ...] = _of_workspace(
-        (), _ports, "N", "Let sandboxed commands reach the service on this port of localhost.")
-    read: tuple[str, ...] = _of_workspace(
-        (), _paths, "PATH", "Let sandboxed commands read this file or folder.")
-    max_concurrency: int | None = _of_model(
-        None, _at_least(1, count), "N",
-        "The most model calls in flight at once. The default is 16, or 256 for an outside program.")
-    header: tuple[str, ...] = _of_model(
-        (), header_lines, "'NAME: VALUE'",
-        "Add this header to each model call. ${NAME} in its value is read from the environment.")
     # fmt: on
 
     def __post_init__(self) -> None:

@@ -23,9 +23,8 @@ MODULES = [
 # What the reference names is a promise, so it leaves out the parts that only loopwarden or LangChain calls.
 PLUMBING = re.compile(
     r""".*\.(
-        Account | Refusal | fit | Listeners | RunSpec | RunState | Outcome | failure
-        | running\.run_tool | events\.(KINDS | ENGINE_EVENTS) | Agent\.(lacks | missing | needs)
-        | Context\.(tell | count_tool_call)
+        RunSpec | events\.(KINDS | ENGINE_EVENTS) | Agent\.(missing | needs) | has_own_output
+        | Context\.(tell | lowlevel)
         | GuardHandler\.(on_\w+ | raise_error | run_inline) | GuardMiddleware\.\w+
         | Policy\.(line | counts_tool_calls) | SharedBudget\.(account | charged) | Settings\.names
         | BudgetEnforcer\.(adjust_held | balance) | (Context | Hold | Store | Serving)\.__init__

@@ -22,6 +22,7 @@ from tests.support.provider import Answer, Provider
 from tests.workspace.jobs import fill, tries, write
 
 FIRST_RELEASE, LAST_RELEASE = "9a22ff1", "f968612"
+WITHDRAWN = (".has_own_output", ".lowlevel")  # see the changelog
 ROOT = Path(__file__).parent.parent
 
 
@@ -77,7 +78,7 @@ def breaks(old, new):
 def test_every_documented_name_parameter_command_and_flag_is_still_there(tmp_path):
     script = ROOT / "tests/support/api.py"
     old, new = json.loads(python(script, env=checkout(LAST_RELEASE, tmp_path))), json.loads(python(script))
-    documented = set(shown(tmp_path / "docs/api"))
+    documented = {name for name in shown(tmp_path / "docs/api") if not name.endswith(WITHDRAWN)}
     old = {name: old[name] for name in old if name in documented or name.startswith("loopwarden ")}
     assert {"loopwarden.Context.acall", "loopwarden.tools.calculate", "loopwarden run --until"} <= old.keys()
     del old["loopwarden.errors.OutsideCapWarning"]  # the changelog has the upgrade step

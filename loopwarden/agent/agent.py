@@ -30,9 +30,9 @@ from loopwarden.controller.fallbacks import listed
 from loopwarden.errors import UnknownRun, UsageError
 from loopwarden.guards import Guard
 from loopwarden.journal import Home, Reason, Result, RunSpec, Stats, Store, open_store
-from loopwarden.journal.events import Replied, Started
+from loopwarden.journal.events import Replied
 from loopwarden.journal.inbox import check_said
-from loopwarden.journal.spec import OWN_PROGRAM, Need, Part
+from loopwarden.journal.spec import Need, NeedKind
 from loopwarden.models import HttpModel, Model, Price
 from loopwarden.models.demo import DemoModel
 from loopwarden.settings import OPTIONS, Group, Settings, known_name
@@ -112,12 +112,8 @@ class Agent:
         """What an agent must have to resume this one's runs. A missing check would pass bad work."""
         return list(map(str, self._needs()))
 
-    def lacks(self, started: Started) -> list[str]:
-        """What the run that began so had, and this agent has not."""
-        return list(map(str, self.missing(RunSpec.of(started) or OWN_PROGRAM)))
-
     def missing(self, spec: RunSpec) -> list[Need]:
-        return [need for need in spec.needs if need not in self._needs()]
+        return [need for need in spec.needs if not need.is_among(self._needs())]
 
     def run(self, goal: str, *, run_id: str | None = None, parent: Parent = ...) -> Result:
         """Work on a goal until the run completes, stops or parks.
@@ -273,10 +269,14 @@ class Agent:
             "its guards": self.guards,
         }
         return (
-            Need(Part.MODEL, self.model.name),
-            *(Need(Part.TOOL, each.name) for each in self.tools),
-            *(Need(Part.EXTENSION, str(each.need)) for each in self.extensions if hasattr(each, "need")),
-            *(Need(Part.CODE, name) for name, has in code.items() if has),
+            Need(NeedKind.MODEL, self.model.name),
+            *(Need(NeedKind.TOOL, each.name) for each in self.tools),
+            *(
+                Need(getattr(each, "_need_kind", NeedKind.EXTENSION), str(each.need))
+                for each in self.extensions
+                if hasattr(each, "need")
+            ),
+            *(Need(NeedKind.CODE, name) for name, has in code.items() if has),
         )
 
     def _block_on(

@@ -18,7 +18,7 @@ from loopwarden.messages import FINISHES, Message, ToolCall
 from loopwarden.models.input_bound import InputBound
 from loopwarden.models.token_bounds import carried, message_size
 from loopwarden.text import cut
-from loopwarden.tools import Outcome, failure
+from loopwarden.tools.running import Outcome, failure
 
 FOLD = "conversation"
 SUMMARY_PART = "summary_part"

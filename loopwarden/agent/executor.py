@@ -14,7 +14,8 @@ from loopwarden.controller.tool_run import ToolRun
 from loopwarden.journal import events as ev
 from loopwarden.messages import ToolCall
 from loopwarden.settings import Settings
-from loopwarden.tools import Outcome, Tool, ToolError, failure
+from loopwarden.tools import Tool, ToolError
+from loopwarden.tools.running import Outcome, failure
 
 _SIDE_BY_SIDE = 16
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, Literal, get_args
 
-from loopwarden.controller import Context, Controller, Listeners
+from loopwarden.controller import Context, Controller
+from loopwarden.controller.listeners import Listeners
 from loopwarden.fsm import State
 from loopwarden.journal import Entry, Result
 from loopwarden.journal import events as ev

@@ -11,9 +11,10 @@ from loopwarden.agent.bounds import is_free
 from loopwarden.agent.conversation import FOLD, Conversation
 from loopwarden.amounts import Amount
 from loopwarden.errors import UsageError
-from loopwarden.journal import Entry, Fold, RunSpec, RunState, Store, remainders
+from loopwarden.journal import Entry, Fold, RunSpec, Store, remainders
 from loopwarden.journal import events as ev
-from loopwarden.journal.spec import Need, Part
+from loopwarden.journal.spec import Need, NeedKind
+from loopwarden.journal.state import RunState
 from loopwarden.journal.store import RUN_FOLD
 from loopwarden.messages import Message
 from loopwarden.models import HttpModel, Model
@@ -56,7 +57,7 @@ def switched(store: Store, run_id: str, model: str) -> dict[str, Any]:
 
 def reconfigured(spec: RunSpec, settings: Settings, changes: Mapping[str, Any], model: Model) -> RunSpec:
     """The spec of a run that goes on with `model`, whose `settings` have had these changes."""
-    needs = (Need(Part.MODEL, model.name) if need.part is Part.MODEL else need for need in spec.needs)
+    needs = (Need(NeedKind.MODEL, model.name) if need.kind is NeedKind.MODEL else need for need in spec.needs)
     names = {*changes, *(("context_window", *OF_THE_MODEL) if "model" in changes else ())}
     stored = (
         Settings().updated({**spec.settings, **{name: getattr(settings, name) for name in names}}).to_dict()

@@ -32,7 +32,7 @@ from loopwarden.guards import Guard
 from loopwarden.guards.runner import GuardRunner
 from loopwarden.journal import Result, RunSpec, Store, home_folder
 from loopwarden.journal import events as ev
-from loopwarden.journal.spec import OWN_PROGRAM, Need, Part
+from loopwarden.journal.spec import OWN_PROGRAM, Need, NeedKind
 from loopwarden.models import Model
 from loopwarden.settings import Settings
 from loopwarden.text import encodable
@@ -119,7 +119,7 @@ class Session:
             **self._limits(),
         )
         if model:
-            in_workspace = any(need.extension == "Workspace" for need in parts.needs)
+            in_workspace = any(need.kind is NeedKind.WORKSPACE for need in parts.needs)
             self.controller.apply_settings(
                 settings, fallback=parts.fallback, in_workspace=in_workspace, folder=self._spec.folder
             )
@@ -197,8 +197,8 @@ class Session:
                 raise UsageError(f"run {run_id} is a sub-agent; resume its parent, {info.parent}")
             model = self._parts.model
             switching = "model" in self._start.changes or (model and model.name == spec.model)
-            needs = (need for need in spec.needs if not (switching and need.part is Part.MODEL))
-            if missing := ", ".join(str(need) for need in needs if need not in self._parts.needs):
+            needs = (need for need in spec.needs if not (switching and need.kind is NeedKind.MODEL))
+            if missing := ", ".join(str(need) for need in needs if not need.is_among(self._parts.needs)):
                 cure = "resume it from code, with all that it needs"
                 if spec.needs == OWN_PROGRAM.needs:
                     cure = f'call `controller.resume("{run_id}")` there'

@@ -5,14 +5,12 @@ from loopwarden.controller.controller import Controller
 from loopwarden.controller.driver import Slice
 from loopwarden.controller.hold import Hold
 from loopwarden.controller.interrupts import Interrupt, Stop, Wait
-from loopwarden.controller.listeners import Listeners
 
 __all__ = [
     "Context",
     "Controller",
     "Hold",
     "Interrupt",
-    "Listeners",
     "Slice",
     "Stop",
     "Wait",

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from loopwarden.amounts import MONEY, ZERO, Amount, exact, show_seconds
-from loopwarden.budget import Account, BudgetAction, Quote, Refusal, Spend, Unit, fit
+from loopwarden.budget import BudgetAction, Quote, Spend, Unit
+from loopwarden.budget.reservation import Account, Refusal, fit
 from loopwarden.controller.enforcer_link import EnforcerLink
 from loopwarden.controller.interrupts import Interrupt, Stop, Wait
 from loopwarden.controller.recorder import Recorder

@@ -271,10 +271,6 @@ class Context:
             signal(due)
         return run.accounts.action
 
-    def count_tool_call(self) -> None:
-        """Count one tool call against the limits, or stop the run if none is left."""
-        self._run.count_tool_call()
-
     def ask(self, question: str | Question) -> bool:
         """Whether a person approves. With no answer yet the run parks, and after `approve` or `deny`
         the callback is entered again from its start. An answer holds for those words, in this phase

@@ -7,7 +7,8 @@ from decimal import Decimal
 from weakref import WeakKeyDictionary
 
 from loopwarden.amounts import MONEY, ZERO
-from loopwarden.budget import Account, BudgetEnforcer, Spend
+from loopwarden.budget import BudgetEnforcer, Spend
+from loopwarden.budget.reservation import Account
 from loopwarden.controller.recorder import Recorder
 from loopwarden.journal import Policy
 from loopwarden.journal import events as ev

@@ -7,7 +7,6 @@ import json
 import logging
 import os
 import shlex
-import signal
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -109,21 +108,20 @@ class Notifier:
         return "" if send(data["message"], f"loopwarden: {data['run_id']}") else "it was not delivered"
 
     def _run_command(self, data: dict[str, Any]) -> str:
+        from loopwarden.processes import process_group
+
         # Files, not pipes, so that a program that reads nothing or leaves a child behind cannot block us.
         with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as printed:
             given.write(json.dumps(data).encode() + b"\n")
             given.seek(0)
             options: dict[str, Any] = {"stdin": given, "stdout": printed, "stderr": printed}
             options["env"] = os.environ | self.variables
-            command = self._command or ""
-            with subprocess.Popen(
-                command, shell=True, cwd=self._folder, start_new_session=True, **options
-            ) as process:
-                try:
-                    status = process.wait(PATIENCE)
-                except subprocess.TimeoutExpired:
-                    os.killpg(process.pid, signal.SIGKILL) if os.name == "posix" else process.kill()
-                    return f"it was stopped after {PATIENCE:g}s"
+            try:
+                with process_group() if os.name == "posix" else contextlib.nullcontext() as group:
+                    options |= {"cwd": self._folder, "process_group": group, "timeout": PATIENCE}
+                    status = subprocess.call(self._command or "", shell=True, **options)
+            except subprocess.TimeoutExpired:
+                return f"it was stopped after {PATIENCE:g}s"
             printed.seek(max(0, printed.seek(0, os.SEEK_END) - 300))
             return f"it exited with {status}: {printed.read().decode(errors='replace')}" if status else ""
 

@@ -12,14 +12,15 @@ from loopwarden.clock import Clock
 from loopwarden.controller.listeners import Listeners, Outbox
 from loopwarden.errors import LeaseLost
 from loopwarden.fsm import PHASES, State, StateMachine
-from loopwarden.journal import Entry, Event, Fold, RunState, Store, writer
+from loopwarden.journal import Entry, Event, Fold, Store, writer
 from loopwarden.journal import events as ev
 from loopwarden.journal.codec import encode
 from loopwarden.journal.leases import Lease
+from loopwarden.journal.state import RunState
 from loopwarden.journal.store import RUN_FOLD, Snapshot
 from loopwarden.log import log, logger
-from loopwarden.masking import blanked, keys_in
-from loopwarden.models.profiles import KEY_VARIABLES
+from loopwarden.masking import blanked
+from loopwarden.models.profiles import known_secrets
 
 E = TypeVar("E", bound=Event)
 
@@ -50,11 +51,6 @@ _LOGGED = {
     "evidence",
     "done",
 }
-
-
-def known_secrets() -> list[str]:
-    """The values that are never stored. Blank them before cutting text: half a key would not be found."""
-    return keys_in((*KEY_VARIABLES, "LOOPWARDEN_DATABASE_URL"))
 
 
 class Recorder:

@@ -13,9 +13,10 @@ from loopwarden.controller.interrupts import REQUESTS, Interrupt
 from loopwarden.controller.run import Run
 from loopwarden.errors import StoreError, UsageError
 from loopwarden.fsm import State
-from loopwarden.journal import Policy, RunSpec, RunState, Store, remainders
+from loopwarden.journal import Policy, RunSpec, Store, remainders
 from loopwarden.journal import events as ev
 from loopwarden.journal.codec import plain
+from loopwarden.journal.state import RunState
 from loopwarden.journal.store import RUN_FOLD
 
 _LIMITS = ("max_steps", "max_tokens", "max_tool_calls", "timeout")

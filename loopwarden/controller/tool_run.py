@@ -13,7 +13,6 @@ from loopwarden.budget import Quote, Spend
 from loopwarden.controller.annotations import is_untyped
 from loopwarden.controller.hold import Hold
 from loopwarden.controller.interrupts import NotStarted, Wait
-from loopwarden.controller.recorder import known_secrets
 from loopwarden.controller.run import Run
 from loopwarden.controller.scope import Scope
 from loopwarden.journal import Question, Reason
@@ -21,9 +20,10 @@ from loopwarden.journal import events as ev
 from loopwarden.journal.codec import plain
 from loopwarden.masking import blanked
 from loopwarden.messages import ToolCall
+from loopwarden.models.profiles import known_secrets
 from loopwarden.text import cut
-from loopwarden.tools import Outcome, Tool, ToolContext, ToolError, failure
-from loopwarden.tools.running import call_tool, success
+from loopwarden.tools import Tool, ToolContext, ToolError
+from loopwarden.tools.running import Outcome, call_tool, failure, success
 
 UNKNOWN = failure("unknown_outcome", "this call was interrupted, so it may or may not have taken effect")
 _LONGEST_SHOWN = 20_000

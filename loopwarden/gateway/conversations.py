@@ -17,7 +17,7 @@ from loopwarden.guards.calls import call_key
 from loopwarden.guards.runner import GuardRunner, Observation
 from loopwarden.journal import events as ev
 from loopwarden.messages import ToolCall
-from loopwarden.tools import Outcome
+from loopwarden.tools.running import Outcome
 
 _NAMING_HEADERS = ("x-claude-code-session-id", "x-claude-code-agent-id", "thread-id", "x-session-id")
 _MOST_FOLLOWED = 256

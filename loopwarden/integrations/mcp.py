@@ -16,6 +16,7 @@ from loopwarden.agent import Setup
 from loopwarden.amounts import Amount, seconds
 from loopwarden.errors import UsageError, require
 from loopwarden.integrations.mcp_address import ServerAddress
+from loopwarden.journal.spec import NeedKind
 from loopwarden.log import log
 from loopwarden.tools import Effect, Tool, ToolError
 
@@ -34,6 +35,8 @@ class MCP:
     trust: believe the server's read-only and idempotent hints. Otherwise every tool is a write.
     connect_timeout: how long the server may take to start and list its tools.
     """
+
+    _need_kind = NeedKind.MCP
 
     def __init__(self, server: str, *, trust: bool = False, connect_timeout: Amount | timedelta = 60) -> None:
         require("mcp", "mcp")

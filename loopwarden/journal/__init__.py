@@ -6,7 +6,7 @@ from loopwarden.journal.ledger import SharedBudget
 from loopwarden.journal.location import IN_MEMORY, Home, home_folder, open_store
 from loopwarden.journal.memory import Memory
 from loopwarden.journal.spec import RunSpec
-from loopwarden.journal.state import Fold, RunState
+from loopwarden.journal.state import Fold
 from loopwarden.journal.stats import Stats
 from loopwarden.journal.store import RunInfo, Store
 from loopwarden.journal.values import Policy, Question, Reason, Result
@@ -24,7 +24,6 @@ __all__ = [
     "Result",
     "RunInfo",
     "RunSpec",
-    "RunState",
     "SharedBudget",
     "Stats",
     "Store",

@@ -9,7 +9,8 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from loopwarden.amounts import ZERO, Amount, dollars, exactly, seconds
-from loopwarden.budget import Account, Thresholds, Unit
+from loopwarden.budget import Thresholds, Unit
+from loopwarden.budget.reservation import Account
 from loopwarden.errors import UsageError
 from loopwarden.journal.database import Database, Transaction
 from loopwarden.journal.events import Entry, Held, Spent

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from typing import Any, NamedTuple
@@ -10,32 +11,49 @@ from typing import Any, NamedTuple
 from loopwarden.journal.events import Reconfigured, Started
 
 
-class Part(StrEnum):
-    """The kinds of thing that a run can need. Each value is the start of the need's stored form."""
-
-    MODEL = "the model "
-    TOOL = "the tool "
-    EXTENSION = "the extension "
-    CODE = ""
+class NeedKind(StrEnum):
+    MODEL = "model"
+    TOOL = "tool"
+    WORKSPACE = "workspace"
+    MCP = "mcp"
+    CODING_AGENT = "coding_agent"
+    EXTENSION = "extension"
+    """Any other extension."""
+    CODE = "code"
     """Something that only the user's program has, such as a callback."""
+
+    @property
+    def is_extension(self) -> bool:
+        return self not in (NeedKind.MODEL, NeedKind.TOOL, NeedKind.CODE)
 
 
 class Need(NamedTuple):
-    part: Part
+    kind: NeedKind
     name: str
 
     def __str__(self) -> str:
-        return self.part + self.name
+        if self.kind is NeedKind.CODE:
+            return self.name
+        return f"the {'extension' if self.kind.is_extension else self.kind} {self.name}"
+
+    def is_among(self, needs: Iterable[Need]) -> bool:
+        """An extension that wraps one of ours may give that one's name as its own."""
+        return str(self) in map(str, needs)
 
     @classmethod
-    def read(cls, stored: str) -> Need:
-        part = next(part for part in Part if stored.startswith(part))
-        return cls(part, stored.removeprefix(part))
+    def read(cls, stored: Any) -> Need:
+        if isinstance(stored, dict) and stored.get("kind") in list(NeedKind):
+            return cls(NeedKind(stored["kind"]), str(stored.get("name")))
+        return _from_words(str(stored))
 
-    @property
-    def extension(self) -> str | None:
-        """For an extension, its class: `Workspace` or `MCP`."""
-        return self.name.partition("(")[0].partition(" ")[0] if self.part is Part.EXTENSION else None
+
+def _from_words(words: str) -> Need:
+    """Formats 1 and 2 stored a need as it is shown."""
+    if not (found := re.fullmatch(r"the (model|tool|extension) (.*)", words, re.S)):
+        return Need(NeedKind.CODE, words)
+    ours = {"Workspace": NeedKind.WORKSPACE, "MCP": NeedKind.MCP, "CodingAgent": NeedKind.CODING_AGENT}
+    kind, name = NeedKind(found[1]), found[2]
+    return Need(ours.get(re.split("[( ]", name)[0], kind) if kind.is_extension else kind, name)
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,14 +86,15 @@ class RunSpec:
         if not isinstance(stored.get("needs"), list):
             return None
         known = {each.name: stored[each.name] for each in fields(cls) if each.name in stored}
-        known["needs"] = tuple(Need.read(str(need)) for need in stored["needs"])
+        known["needs"] = tuple(Need.read(need) for need in stored["needs"])
         return cls(**known)
 
     def to_metadata(self) -> dict[str, Any]:
         given = {each.name: value for each in fields(self) if (value := getattr(self, each.name))}
         given |= {"from_step": 0} if self.from_step == 0 else {}
-        return given | {"settings": dict(self.settings), "needs": list(map(str, self.needs))}
+        needs = [{"kind": need.kind.value, "name": need.name} for need in self.needs]
+        return given | {"settings": dict(self.settings), "needs": needs}
 
 
-OWN_PROGRAM = RunSpec(needs=(Need(Part.CODE, "the program that drives its Controller"),))
+OWN_PROGRAM = RunSpec(needs=(Need(NeedKind.CODE, "the program that drives its Controller"),))
 """What stands for the spec of a plain Controller's run."""

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from loopwarden.amounts import exactly
 from loopwarden.errors import UsageError
+from loopwarden.masking import keys_in
 from loopwarden.models.address import Address
 from loopwarden.models.capabilities import Capabilities, capabilities
 from loopwarden.models.prices import Price, listing, vendor_at
@@ -155,6 +156,11 @@ PROFILES = {
 }
 KEY_VARIABLES = tuple(dict.fromkeys(name for profile in PROFILES.values() for name in profile.keys))
 """Every environment variable that may hold a key."""
+
+
+def known_secrets() -> list[str]:
+    """The values that are never stored. Blank them before cutting text: half a key would not be found."""
+    return keys_in((*KEY_VARIABLES, "LOOPWARDEN_DATABASE_URL"))
 
 
 def split(spec: str) -> tuple[str, str]:

@@ -18,11 +18,11 @@ from loopwarden.agent.resume import OF_THE_MODEL, carried_over, changed
 from loopwarden.agent.session import Parts, Session, Start
 from loopwarden.clock import Clock
 from loopwarden.concurrency import offload
-from loopwarden.controller.recorder import known_secrets
 from loopwarden.errors import UsageError
 from loopwarden.journal import Home, Result, RunSpec
-from loopwarden.journal.spec import Need, Part
+from loopwarden.journal.spec import Need, NeedKind
 from loopwarden.masking import blanked, masked, secrets_in
+from loopwarden.models.profiles import known_secrets
 from loopwarden.outside.programs import program_for
 from loopwarden.outside.session import OutsideSession
 from loopwarden.outside.usage import check_for_agent, check_for_wrap
@@ -136,9 +136,9 @@ class CodingAgent(OutsideAgent):
 
     def _needs(self) -> tuple[Need, ...]:
         own = Need(
-            Part.EXTENSION, f"CodingAgent({self.name!r}{', own_login=True' * self.settings.own_login})"
+            NeedKind.CODING_AGENT, f"CodingAgent({self.name!r}{', own_login=True' * self.settings.own_login})"
         )
-        return own, Need(Part.EXTENSION, self._workspace.need)
+        return own, Need(NeedKind.WORKSPACE, self._workspace.need)
 
     def _describe(self, spec: RunSpec) -> RunSpec:
         return replace(spec, model=self.name + " (own login)" * self.settings.own_login)
@@ -182,7 +182,7 @@ class Wrapper(OutsideAgent):
         check_for_wrap(settings)
 
     def _needs(self) -> tuple[Need, ...]:
-        return (Need(Part.CODE, f"the command {self.goal}"),)
+        return (Need(NeedKind.CODE, f"the command {self.goal}"),)
 
     def _describe(self, spec: RunSpec) -> RunSpec:
         """A command with a secret in it is not stored, and so only its own Wrapper can resume it."""

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from loopwarden.controller.recorder import known_secrets
 from loopwarden.errors import UsageError
+from loopwarden.models.profiles import known_secrets
 from loopwarden.settings import DEFAULTS, OPTIONS, WRAP_SETTINGS, Group, Settings
 
 _OF_THE_JOB = {

@@ -14,7 +14,6 @@ from pathlib import Path
 from loopwarden import envfiles
 from loopwarden.agent import Setup
 from loopwarden.controller import Context, Stop, Wait
-from loopwarden.controller.recorder import known_secrets
 from loopwarden.errors import UsageError
 from loopwarden.fsm import State
 from loopwarden.gateway import Gateway, Serving
@@ -22,6 +21,7 @@ from loopwarden.journal import Entry, Question, Reason, Result
 from loopwarden.journal import events as ev
 from loopwarden.log import log
 from loopwarden.masking import VARIABLE
+from loopwarden.models.profiles import known_secrets
 from loopwarden.outside.keys import provider_keys
 from loopwarden.outside.launching import ended, find_program, unproxied
 from loopwarden.processes import reaped

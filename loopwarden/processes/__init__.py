@@ -2,6 +2,7 @@
 
 from loopwarden.processes.bubblewrap import no_sandbox, obstacle
 from loopwarden.processes.commands import CANNOT_START, SANDBOX_RULES, Commands, Launch, Ran, vet
+from loopwarden.processes.groups import process_group
 from loopwarden.processes.paths import program, remove_tree
 from loopwarden.processes.running import reaped
 from loopwarden.processes.view import Access, View
@@ -16,6 +17,7 @@ __all__ = [
     "View",
     "no_sandbox",
     "obstacle",
+    "process_group",
     "program",
     "reaped",
     "remove_tree",

@@ -12,8 +12,8 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
-from loopwarden.controller.recorder import known_secrets
 from loopwarden.masking import blanked
+from loopwarden.models.profiles import known_secrets
 from loopwarden.processes import reaper
 
 _KEPT_BYTES = 500_000  # of each end of a stream: half of the longest result

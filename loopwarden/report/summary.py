@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from loopwarden.journal import Result
     from loopwarden.journal.spec import Need, RunSpec
 
-_SETTING_OF = {"Workspace": "workspace", "MCP": "mcp", "CodingAgent": "agent"}
 _OUT_OF_MONEY = ("budget", "denied", "overspend")
 
 
@@ -50,17 +49,18 @@ def only_in_code(spec: RunSpec) -> list[str]:
 
     Finding out for sure would run the user's files. A fleet's workers have their runs' code.
     """
-    from loopwarden.journal.spec import Part
+    from loopwarden.journal.spec import NeedKind
     from loopwarden.tools import BUILT_IN
 
     def supplied(need: Need) -> bool:
-        if need.part is Part.MODEL:
+        if need.kind is NeedKind.MODEL:
             return need.name == "demo" or "model" in spec.settings
-        if need.part is Part.TOOL:
+        if need.kind is NeedKind.TOOL:
             return "tools" in spec.settings or any(need.name == each.name for each in BUILT_IN)
-        if need.part is Part.CODE:
+        if need.kind is NeedKind.CODE:
             return bool(spec.command)  # a wrapped command that is stored needs no other code
-        return _SETTING_OF.get(need.extension or "") in spec.settings
+        given_by = {NeedKind.WORKSPACE: "workspace", NeedKind.MCP: "mcp", NeedKind.CODING_AGENT: "agent"}
+        return given_by.get(need.kind) in spec.settings
 
     return [] if spec.queue else [str(need) for need in spec.needs if not supplied(need)]
 

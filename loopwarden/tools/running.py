@@ -34,21 +34,6 @@ def failure(kind: str, message: str) -> Outcome:
     return Outcome(json.dumps({"error": kind, "message": message}, ensure_ascii=False), error=True)
 
 
-async def run_tool(
-    tool: Tool,
-    arguments: dict[str, Any],
-    context: ToolContext | None,
-    *,
-    timeout: float | None,
-    late: Callable[[Outcome], None],
-) -> Outcome:
-    """`call_tool`, with its value or its error as the text that a model would see."""
-    try:
-        return success(await call_tool(tool, arguments, context, timeout, lambda value: late(success(value))))
-    except ToolError as error:
-        return failure(error.kind, str(error))
-
-
 async def call_tool(
     tool: Tool,
     arguments: dict[str, Any],

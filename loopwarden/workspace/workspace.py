@@ -13,6 +13,7 @@ from loopwarden.agent import Setup
 from loopwarden.amounts import Amount
 from loopwarden.controller import Controller
 from loopwarden.errors import UsageError
+from loopwarden.journal.spec import NeedKind
 from loopwarden.settings import OPTIONS, Group, Settings
 from loopwarden.workspace.blocking import blocking
 from loopwarden.workspace.callback import BoundJob
@@ -31,6 +32,8 @@ class Workspace:
 
     docs/workspace.md describes the arguments, which are the settings of the same names.
     """
+
+    _need_kind = NeedKind.WORKSPACE
 
     def __init__(
         self,

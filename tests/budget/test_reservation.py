@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from loopwarden.budget import Account, Quote, Refusal, Spend, Unit, fit
+from loopwarden.budget import Quote, Spend, Unit
+from loopwarden.budget.reservation import Account, Refusal, fit
 
 # $1 of input, and a tenth of a cent for each output token.
 QUOTE = Quote(Spend(Decimal(1), 500, 1), Decimal("0.001"), most=4000, whole=1024, least=256)

@@ -174,7 +174,7 @@ def test_a_workspace_run_shows_its_scores_and_its_diffs(page, shared, tmp_path):
     (tmp_path / "size").write_text("9\n")
     writes = [("write_file", {"path": "size", "content": f"{size}\n"}) for size in (5, 7, 1)]
     with Provider([reply for write in writes for reply in (write, "try it")]) as provider:
-        settings = Settings("compatible:test", provider.url, provider.price).updated(
+        settings = Settings(model="compatible:test", base_url=provider.url, price=provider.price).updated(
             {"workspace": tmp_path, "score": "cat size", "minimize": True, "target": 1}
         )
         run = launch.build(settings, home=shared.home).run("Make it small")

@@ -30,8 +30,7 @@ from loopwarden.models.faults import is_free
 from loopwarden.models.tariff import Tariff
 from loopwarden.settings import DEFAULTS
 from loopwarden.text import cut
-from loopwarden.tools import Outcome
-from loopwarden.tools.running import LONGEST_RESULT
+from loopwarden.tools.running import LONGEST_RESULT, Outcome
 
 
 class Resting(Exception):

@@ -24,7 +24,7 @@ from loopwarden.integrations.langchain import values
 from loopwarden.integrations.langchain.invocation import HeldCall, Invocation, Resting
 from loopwarden.integrations.langchain.values import GuardMaker, Pricing
 from loopwarden.journal import Home, Reason, RunSpec, open_store
-from loopwarden.journal.spec import Need, Part
+from loopwarden.journal.spec import Need, NeedKind
 from loopwarden.settings import Settings
 
 T = TypeVar("T")
@@ -193,7 +193,7 @@ class GuardMiddleware(AgentMiddleware[GuardedState]):
             shared_budget=self._settings.shared_budget,
             cooldown=self._settings.cooldown,
             metadata=RunSpec(
-                "langchain", {}, (Need(Part.CODE, "its LangChain agent"),), continues
+                "langchain", {}, (Need(NeedKind.CODE, "its LangChain agent"),), continues
             ).to_metadata(),
             **{name: getattr(self._settings, name) for name in _LIMITS},
         )

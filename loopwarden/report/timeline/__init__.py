@@ -5,6 +5,6 @@ steps.py finds what belongs together, parts.py puts it in words, and rows.py cut
 
 from loopwarden.report.timeline.parts import Part, describe
 from loopwarden.report.timeline.rows import Timeline
-from loopwarden.report.timeline.steps import Step, read_steps
+from loopwarden.report.timeline.steps import StoredStep, read_steps
 
-__all__ = ["Part", "Step", "Timeline", "describe", "read_steps"]
+__all__ = ["Part", "StoredStep", "Timeline", "describe", "read_steps"]

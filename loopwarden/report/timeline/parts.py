@@ -15,7 +15,7 @@ from loopwarden.fsm import State
 from loopwarden.journal import events as ev
 from loopwarden.journal.codec import plain
 from loopwarden.report.timeline.rows import gain, summary
-from loopwarden.report.timeline.steps import ChildUse, HoldUse, Item, ModelUse, Step, ToolUse
+from loopwarden.report.timeline.steps import ChildUse, HoldUse, Item, ModelUse, StoredStep, ToolUse
 from loopwarden.text import brief, counted
 from loopwarden.workspace.judge.outcomes import show_best_then, show_measured, show_score
 from loopwarden.workspace.record import Attempt
@@ -50,7 +50,7 @@ class Part:
         return {name: value for name, value in shown.items() if value}
 
 
-def describe(step: Step) -> list[Part]:
+def describe(step: StoredStep) -> list[Part]:
     items = [item for last, item in pairwise([None, *step.items]) if item and not _repeats(item, last)]
     few_calls = sum(map(_is_keyed, items)) <= _UNFOLDED
     parts = [part for item in items for part in _parts(item)] if few_calls else _listed(items)

@@ -9,11 +9,12 @@ from typing import Any
 
 from loopwarden.budget import Spend
 from loopwarden.fsm import State
-from loopwarden.journal import Entry, RunState, Store
+from loopwarden.journal import Entry, Store
 from loopwarden.journal import events as ev
 from loopwarden.journal.codec import plain
+from loopwarden.journal.state import RunState
 from loopwarden.journal.store import RUN_FOLD
-from loopwarden.report.timeline.steps import Assembler, ChildUse, Item, ModelUse, Step, ToolUse
+from loopwarden.report.timeline.steps import Assembler, ChildUse, Item, ModelUse, StoredStep, ToolUse
 from loopwarden.text import brief, counted
 from loopwarden.workspace.judge.outcomes import show_gain
 from loopwarden.workspace.record import Attempt
@@ -147,7 +148,7 @@ class Timeline:
         elif isinstance(event, ev.Answered):
             self._cap = event.budget or self._cap
 
-    def _finish(self, row: Row, step: Step) -> None:
+    def _finish(self, row: Row, step: StoredStep) -> None:
         spent, uncertain = self._spent, self._uncertain
         row.spent, row.uncertain = self._in_its_unit()
         row.total_cost, row.total_uncertain = float(spent.cost), float(uncertain.cost)
@@ -180,7 +181,7 @@ def gain(attempt: Attempt) -> str:
     return size and f"gain {size}{', too small to keep' * attempt.too_small}"
 
 
-def _describe(row: Row, step: Step) -> None:
+def _describe(row: Row, step: StoredStep) -> None:
     row.title, row.outcome, row.guards = "" if step.number else "start", "", []
     row.has_diff = step.has_diff
     # The calls of a callback or an outside program stand for the step only if it has none of its own.

@@ -61,7 +61,7 @@ Item = ModelUse | ToolUse | HoldUse | ChildUse | record.Attempt | ev.Event
 
 
 @dataclass(slots=True)
-class Step:
+class StoredStep:
     number: int
     seq: int
     """Of its first event."""
@@ -77,9 +77,9 @@ class Assembler:
         self._store, self._run_id = store, run_id
         self._unanswered: Sent = []
         self._below: dict[str, str] = {}
-        self._begin(Step(-1, 0), 0)
+        self._begin(StoredStep(-1, 0), 0)
 
-    def _begin(self, step: Step, at: float) -> None:
+    def _begin(self, step: StoredStep, at: float) -> None:
         self.step, self._since = step, at
         self._asked: dict[str, ev.Asked] = {}
         self._holds: dict[int, HoldUse | ChildUse] = {}
@@ -88,10 +88,10 @@ class Assembler:
         self._running: set[str] = set()
         self._children: dict[str, ChildUse] = {}
 
-    def apply(self, entry: Entry) -> Step:
+    def apply(self, entry: Entry) -> StoredStep:
         """Returns the step that the event is in."""
         if entry.step != self.step.number:
-            self._begin(Step(entry.step, entry.seq), entry.at)
+            self._begin(StoredStep(entry.step, entry.seq), entry.at)
         self.step.last_seq, event = entry.seq, entry.event
         if type(event) not in _SILENT:
             self._add(event, entry.at)
@@ -216,7 +216,7 @@ class Assembler:
             step.has_diff = step.number > 0
 
 
-def read_steps(store: Store, run_id: str, first: int = 0, last: int | None = None) -> Iterator[Step]:
+def read_steps(store: Store, run_id: str, first: int = 0, last: int | None = None) -> Iterator[StoredStep]:
     # A step's request is made up in the step before it.
     assembler, step = Assembler(store, run_id), None
     for entry in store.events(run_id, from_step=first - 1):

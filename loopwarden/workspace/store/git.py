@@ -5,14 +5,12 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-import signal
 import subprocess
-import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from loopwarden.errors import LoopwardenError
-from loopwarden.processes import program
+from loopwarden.processes import process_group, program
 
 ShouldStop = Callable[[], bool]
 
@@ -72,7 +70,7 @@ class Git:
         }
         settings = (word for each in _SETTINGS for word in ("-c", each))
         with (
-            _process_group(should_stop) as group,
+            process_group(should_stop) as group,
             subprocess.Popen(
                 [program("git", self._root) or "git", *settings, *arguments],
                 cwd=work_tree or self._store,
@@ -110,28 +108,3 @@ def check_not_stopped(should_stop: ShouldStop | None) -> None:
 
 def names(output: bytes) -> list[str]:
     return os.fsdecode(output).split("\0")[:-1]
-
-
-@contextlib.contextmanager
-def _process_group(should_stop: ShouldStop | None) -> Iterator[int]:
-    """A process group for git, which is killed when `should_stop` says so, or when we die.
-
-    Its leader is a shell that waits on a pipe from us, and kills the group when that pipe closes. Being a
-    group of its own, it does not get Ctrl-C, which pauses the run and must not cut a revert short.
-    """
-    leader = ["/bin/sh", "-c", "read _; kill -9 0"]
-    with subprocess.Popen(leader, stdin=subprocess.PIPE, env={}, process_group=0) as guard:
-        done = threading.Event()
-
-        def kill_when_asked() -> None:
-            while not done.wait(0.05) and not (should_stop and should_stop()):
-                pass
-            os.killpg(guard.pid, signal.SIGKILL)
-
-        watcher = threading.Thread(target=kill_when_asked, daemon=True)
-        watcher.start()
-        try:
-            yield guard.pid
-        finally:
-            done.set()
-            watcher.join()

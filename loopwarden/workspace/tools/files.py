@@ -13,8 +13,8 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-from loopwarden.controller.recorder import known_secrets
 from loopwarden.masking import blanked
+from loopwarden.models.profiles import known_secrets
 from loopwarden.text import encodable
 from loopwarden.tools import ToolError
 from loopwarden.workspace.copies.copy import Copy
