@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from decimal import Decimal
+from typing import NamedTuple
 
 from loopwarden.agent.conversation import Conversation
 from loopwarden.agent.planner import Overflow, Planner
@@ -66,8 +66,7 @@ async def compact_after_overflow(
     raise Stop(Reason.CONTEXT_OVERFLOW, detail)
 
 
-@dataclass(frozen=True, slots=True)
-class _Costs:
+class _Costs(NamedTuple):
     """Sums of money, each as the number of uncached input tokens that it would buy."""
 
     left: float
@@ -86,11 +85,11 @@ class _Costs:
         def tokens(dollars: Decimal) -> int:
             return int(dollars // rates.input)
 
-        left = ctx.lowlevel.headroom(Unit.USD)
+        left, most = ctx.lowlevel.headroom(Unit.USD), planner.output_cap
         return _Costs(
             math.inf if left is None else tokens(left),
-            tokens(rates.output * min(WHOLE_REPLY, planner.output_cap)),
-            tokens(rates.output * min(SUMMARY_TOKENS, planner.output_cap)),
+            tokens(rates.output * min(WHOLE_REPLY, most)),
+            tokens(rates.output * min(SUMMARY_TOKENS, most)),
             tokens(conversation.cost - rates.output * conversation.output_tokens),
         )
 

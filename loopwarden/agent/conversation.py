@@ -104,9 +104,9 @@ class Conversation(InputBound, Briefing):
         return list(map(_stale, self.messages))
 
     def apply(self, entry: Entry) -> None:
-        match event := entry.event:
-            case ev.Moved() | ev.Held():
-                pass
+        if type(event := entry.event) in (ev.Moved, ev.Held):  # half of all events
+            return
+        match event:
             case ev.Spent():
                 self.last_charge = event.amount.cost
             case ev.Replied(key=""):  # one with a key is a callback's own call

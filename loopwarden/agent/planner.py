@@ -95,6 +95,8 @@ class Planner:
         return await self._send(ctx, model, call, Request(instructions, [message], (), most, size, "summary"))
 
     def _choose(self) -> Model:
+        if len(self._models) == 1:
+            return self._first
         return self._models[self._ctx.lowlevel.first_available(list(self._models))]
 
     def _window(self, model: Model) -> int | None:

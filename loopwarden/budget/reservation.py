@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from loopwarden.amounts import MONEY, ZERO, exactly
 from loopwarden.budget.enforcer import Unit
@@ -66,8 +66,7 @@ class Quote:
         return int((room - fixed) // rate) if fixed <= room else -1
 
 
-@dataclass(frozen=True, slots=True)
-class Account:
+class Account(NamedTuple):
     """One cap as it stands at this moment."""
 
     name: str

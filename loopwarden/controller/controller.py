@@ -200,7 +200,8 @@ class Controller:
         if phase not in self._run.handlers:
             raise UsageError(f"{phase} is not one of the four phases; watch it with on_phase_change")
         handlers = self._run.handlers[phase]
-        handlers.append(Handler(Callback(callback, 1), reentrant, len(handlers)))
+        ours = str(getattr(callback, "__module__", "")).startswith("loopwarden.")
+        handlers.append(Handler(Callback(callback, 1), reentrant, len(handlers), ours))
         return callback
 
     def on_open(self, callback: F) -> F:

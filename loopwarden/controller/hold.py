@@ -110,6 +110,8 @@ class Hold:
         """
         if not self._model and (self._key or CURRENT.get() is None):
             return None
+        if not (self._accounts.root.not_for_models or holds_around()):
+            return _NOTHING
         others = [each for each in list(self._accounts.root.not_for_models) if self._model or each.is_fee]
         around = [hold._reservation for hold in holds_around() if hold._reservation]
         return sum((each.amount for each in {*others, *around}), _NOTHING)

@@ -109,8 +109,7 @@ class LowLevel:
 
     def calling(self, function: Callable[..., Any]) -> None:
         """Say that the running callback hands over to this function of the user's, which may make calls."""
-        scope = self._run.scope
-        scope.function, scope.surroundings = function, None
+        self._run.scope.calling(function)
 
     def halt(self, reason: Reason, detail: str) -> Interrupt:
         """What to raise for a failure that no retry would cure. It parks the run if that may help."""

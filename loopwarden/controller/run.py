@@ -18,13 +18,15 @@ from loopwarden.controller.interrupts import Interrupt, NotStarted, Stop, Wait
 from loopwarden.controller.listeners import Listeners
 from loopwarden.controller.notifier import Notifier
 from loopwarden.controller.recorder import Recorder
-from loopwarden.controller.scope import CURRENT, OPEN, Scope
+from loopwarden.controller.scope import CURRENT, Scope
 from loopwarden.controller.throttle import Throttle
 from loopwarden.errors import UsageError
 from loopwarden.fsm import PHASES, State
 from loopwarden.journal import Policy, Question, Reason, Store
 from loopwarden.journal import events as ev
 from loopwarden.models.base import Model
+
+_ENDING = frozenset(state for state in State if state.terminal or state is State.DRAIN)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +35,8 @@ class Handler:
     reentrant: bool
     number: int
     """Its place among its phase's callbacks."""
+    ours: bool
+    """It is part of loopwarden, as an agent's phases are."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,7 +109,7 @@ class Run:
     @property
     def ending(self) -> bool:
         """In Drain, Exit or Complete."""
-        return self.state is State.DRAIN or self.state.terminal
+        return self.fold.state in _ENDING
 
     @property
     def interrupted(self) -> bool:
@@ -120,6 +124,8 @@ class Run:
     @property
     def throttles(self) -> tuple[Throttle, ...]:
         """The limits that its model calls are under, the nearest first."""
+        if self.throttle and not self.parent:
+            return (self.throttle,)
         above = self.parent.throttles if self.parent else ()
         with self.lock:
             self.throttle = self.throttle or (None if above else Throttle())
@@ -162,7 +168,7 @@ class Run:
     @property
     def parent_is_calling(self) -> bool:
         """Whether we are inside a callback or a tool of the parent's, which an interrupt can leave."""
-        return self.parent is not None and self.parent.scope in OPEN
+        return self.parent is not None and self.parent.scope.entered
 
     def is_a_parents(self, interrupt: Interrupt) -> bool:
         """Whether it is a stop at a parent's cap, or a question about one."""
@@ -233,7 +239,7 @@ class Run:
         if not handler.reentrant:
             self.recorder.record(ev.Began())
         name = f"{self.fold.step} {self.state} {handler.number}"
-        self._callback_scope = Scope(self.context, name, handler.callback.function)
+        self._callback_scope = Scope(self.context, name, None if handler.ours else handler.callback.function)
         return self._callback_scope
 
     def unfinished(self, phase: State) -> list[Handler]:
@@ -256,10 +262,8 @@ class Run:
             self.recorder.move(phase, new_step=new_step)
             self._unrecorded, self._phase_scope, self.accounts.in_use = None, None, False
             if new_step:
-                self.returned.clear()
-                self.unusable.clear()
+                self.returned, self.unusable, self.scratch_store = {}, [], None
                 self.cycle_memory.clear()
-                self.scratch_store = None
 
     def finish(self, phase: State, handler: Handler, value: Any) -> None:
         with self.lock:
@@ -272,7 +276,11 @@ class Run:
             if value is None and handler.reentrant and self.driven and handler is self.handlers[phase][-1]:
                 self._unrecorded = phase  # the move to the next phase shows that it finished
             else:
-                untyped = bool(self.recorder.store) and is_untyped(value, handler.callback.function)
+                untyped = (
+                    value is not None
+                    and bool(self.recorder.store)
+                    and is_untyped(value, handler.callback.function)
+                )
                 self.recorder.record(ev.Finished(phase, value, untyped))
 
     def fail(self, phase: State, error: BaseException) -> str:

@@ -22,7 +22,7 @@ CURRENT: ContextVar[Scope | None] = ContextVar("scope", default=None)
 """The innermost callback or tool that the running code was called from."""
 
 OPEN: set[Scope] = set()
-"""The callbacks and tools that are running in this process."""
+"""The callbacks and tools of the user's that are running in this process."""
 
 
 class Scope:
@@ -49,8 +49,9 @@ class Scope:
         self._in_flight: set[object] = set()
 
     def __enter__(self) -> Scope:
-        self._token, self.threads_before = CURRENT.set(self), threading.enumerate()
-        OPEN.add(self)
+        self._token = CURRENT.set(self)
+        if self.function:
+            self.calling(self.function)
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
@@ -59,8 +60,18 @@ class Scope:
         CURRENT.reset(self._token)
         OPEN.discard(self)
         # A value or an error that follows a swallowed interrupt was made without the call's result.
-        if isinstance(error, Exception | None) and not isinstance(error, StoreError):
-            self.check()
+        if self._interrupt and isinstance(error, Exception | None) and not isinstance(error, StoreError):
+            raise self._interrupt
+
+    @property
+    def entered(self) -> bool:
+        """Its callback or tool is running now."""
+        return self.open and self._token is not None
+
+    def calling(self, function: Callable[..., Any]) -> None:
+        """A function of the user's is about to run in it."""
+        self.function, self.surroundings, self.threads_before = function, None, threading.enumerate()
+        OPEN.add(self)
 
     def cancel(self) -> None:
         self.cancelled = True

@@ -6,8 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from transitions import EventData, Machine, MachineError, Transition
 
@@ -34,8 +33,7 @@ class IllegalTransition(LoopwardenError):
         return f"cannot move from {self.source.title()} to {self.target.title()}; allowed: {allowed}"
 
 
-@dataclass(frozen=True, slots=True)
-class Move:
+class Move(NamedTuple):
     """One change of state. `at` is in seconds since the epoch."""
 
     source: State
