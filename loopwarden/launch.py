@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from loopwarden.agent import Agent, Extension
+from loopwarden.agent import Agent, Extension, Runner
 from loopwarden.agent.resume import changed
 from loopwarden.agent.session import Parts, cancel_with
 from loopwarden.errors import UsageError
@@ -31,8 +31,10 @@ __all__ = ["build", "cancel", "rebuild"]
 class Ready:
     """A run that can go. A front may first add extensions to its runner, and may pause that at any time."""
 
-    runner: Agent
+    runner: Runner
     go: Callable[[], Coroutine[Any, Any, Result]]
+    has_own_output: bool = False
+    """Whether it writes to our standard output, as a wrapped command does."""
 
 
 def starting(settings: Settings, goal: str, *, home: Home | None, run_id: str | None) -> Ready:
@@ -42,7 +44,7 @@ def starting(settings: Settings, goal: str, *, home: Home | None, run_id: str | 
 
 def wrapping(command: Sequence[str], settings: Settings, *, home: Home | None, run_id: str | None) -> Ready:
     runner = _wrapper(command, settings, home)
-    return Ready(runner, partial(runner.arun, runner.goal, run_id=run_id))
+    return Ready(runner, partial(runner.arun, runner.goal, run_id=run_id), has_own_output=True)
 
 
 def resuming(
@@ -50,7 +52,9 @@ def resuming(
 ) -> Ready:
     """`own` are this process's settings, which have the secrets that the record lacks."""
     runner = rebuild(run_id, home=store, **_secrets(store.spec(run_id), own, changes) | dict(changes))
-    return Ready(runner, partial(runner.aresume, run_id, say=say, **changes))
+    return Ready(
+        runner, partial(runner.aresume, run_id, say=say, **changes), bool(store.spec(run_id).command)
+    )
 
 
 def continuing(
@@ -66,13 +70,13 @@ def continuing(
     runner = _successor(store, source, _secrets(store.spec(source), own, changes) | dict(changes))
     budget = runner.settings.budget if "budget" in changes else None
     go = partial(runner.acontinue_from, source, say=say, budget=budget, run_id=run_id, from_step=from_step)
-    return Ready(runner, go)
+    return Ready(runner, go, bool(store.spec(source).command))
 
 
-def build(settings: Settings, *, home: Home | None = None) -> Agent:
+def build(settings: Settings, *, home: Home | None = None) -> Runner:
     """The agent that these settings describe, with its tool files, workspace and MCP servers.
 
-    If they name a coding agent, it is a `CodingAgent`.
+    It is an `Agent`, or a `CodingAgent` if they name a coding agent.
     """
     if settings.agent:
         from loopwarden.outside import CodingAgent
@@ -133,7 +137,7 @@ def _secrets(spec: RunSpec, own: Settings, asked: Mapping[str, Any]) -> dict[str
     return changes
 
 
-def rebuild(run_id: str, *, home: Home | None = None, **changes: Any) -> Agent:
+def rebuild(run_id: str, *, home: Home | None = None, **changes: Any) -> Runner:
     """The agent of a stored run. Keys come from the environment, as they are never stored."""
     store = open_store(home, create=False)
     spec = store.spec(run_id)
@@ -141,7 +145,7 @@ def rebuild(run_id: str, *, home: Home | None = None, **changes: Any) -> Agent:
     return _wrapper(spec.command, settings, store) if spec.command else build(settings, home=store)
 
 
-def _successor(store: Store, source: str, changes: Mapping[str, Any]) -> Agent:
+def _successor(store: Store, source: str, changes: Mapping[str, Any]) -> Runner:
     """The agent that continues an ended run. It may lack only what the changes replace."""
     if "budget_unit" in changes and "budget" not in changes:
         raise UsageError("what is left of the old budget is in its own unit; give --budget too")

@@ -23,7 +23,7 @@ MODULES = [
 # What the reference names is a promise, so it leaves out the parts that only loopwarden or LangChain calls.
 PLUMBING = re.compile(
     r""".*\.(
-        RunSpec | events\.(KINDS | ENGINE_EVENTS) | Agent\.(missing | needs) | has_own_output
+        RunSpec | events\.(KINDS | ENGINE_EVENTS) | Runner\.(missing | needs) | Workspace\.employ
         | Context\.(tell | lowlevel)
         | GuardHandler\.(on_\w+ | raise_error | run_inline) | GuardMiddleware\.\w+
         | Policy\.(line | counts_tool_calls) | SharedBudget\.(account | charged) | Settings\.names

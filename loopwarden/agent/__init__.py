@@ -3,5 +3,6 @@
 from loopwarden.agent.agent import Agent
 from loopwarden.agent.extensions import Extension, Setup, Turn
 from loopwarden.agent.notifications import DryRun, Step, ToolResult
+from loopwarden.agent.runner import Runner
 
-__all__ = ["Agent", "DryRun", "Extension", "Setup", "Step", "ToolResult", "Turn"]
+__all__ = ["Agent", "DryRun", "Extension", "Runner", "Setup", "Step", "ToolResult", "Turn"]

@@ -47,14 +47,6 @@ def changed(settings: Settings, changes: Mapping[str, Any]) -> Settings:
     return settings.for_model(changes.get("model", settings.model)).updated(changes)
 
 
-def switched(store: Store, run_id: str, model: str) -> dict[str, Any]:
-    """If the run began with this model and has since been given another, the settings of that one."""
-    spec = store.spec(run_id)
-    if spec.model == model or store.started(run_id).metadata.get("model") != model:
-        return {}
-    return {name: spec.settings.get(name) for name in ("model", "context_window", *OF_THE_MODEL)}
-
-
 def reconfigured(spec: RunSpec, settings: Settings, changes: Mapping[str, Any], model: Model) -> RunSpec:
     """The spec of a run that goes on with `model`, whose `settings` have had these changes."""
     needs = (Need(NeedKind.MODEL, model.name) if need.kind is NeedKind.MODEL else need for need in spec.needs)
@@ -65,12 +57,29 @@ def reconfigured(spec: RunSpec, settings: Settings, changes: Mapping[str, Any], 
     return replace(spec, model=model.name, settings=stored, needs=tuple(needs), paid=not is_free(model))
 
 
-def carried_over(own: Settings, given: Set[str], model: str, spec: RunSpec) -> Settings:
-    """An agent's settings, with those that it was not given taken from a stored run."""
-    old = Settings().updated({**spec.settings, "model": spec.model or model})
-    old = old.for_model(model)
+def from_record(
+    store: Store, run_id: str, own: Settings, given: Set[str], model: str | None, *, resuming: bool
+) -> Settings:
+    """A runner's `own` settings, with those that it was not `given` taken from a stored run.
+
+    With no `model` of its own, it takes the run's.
+    """
+    spec = store.spec(run_id)
+    then, first = _model_of(spec), _model_of(RunSpec.of(store.started(run_id)) or spec)
+    old = Settings().updated({**spec.settings, "model": then}).for_model(model or then)
     names = _CARRIED - given - (_BUDGET if given & _BUDGET else set())
-    return own.updated({name: getattr(old, name) for name in names})
+    settings = own.updated({name: getattr(old, name) for name in (*names, *([] if model else ["model"]))})
+    if resuming and then != first == (model or own.model):  # it began with ours, and was given another since
+        return settings.updated(
+            {name: spec.settings.get(name) for name in ("model", "context_window", *OF_THE_MODEL)}
+        )
+    return settings
+
+
+def _model_of(spec: RunSpec) -> str:
+    """The `model` of an outside program's run is the program."""
+    own = any(need.kind is NeedKind.MODEL for need in spec.needs)
+    return spec.model if own else str(spec.settings.get("model", DEFAULTS["model"]))
 
 
 def check_still_priced(spec: RunSpec, model: Model) -> None:

@@ -85,6 +85,11 @@ class Start:
     """The settings that a resume changes for good."""
     from_step: int | None = None
 
+    @property
+    def earlier(self) -> str | None:
+        """The stored run that it takes up or continues."""
+        return self.run_id if self.mode in ("resume", "cancel") else self.continues
+
 
 class Session:
     def __init__(self, parts: Parts, start: Start) -> None:

@@ -14,7 +14,7 @@ from dataclasses import replace
 from functools import partial
 from types import FrameType
 
-from loopwarden.agent import Agent, Setup
+from loopwarden.agent import Runner, Setup
 from loopwarden.amounts import show_seconds
 from loopwarden.cli.output import note, report, stdout_set_aside
 from loopwarden.cli.progress import live_status, log_to_stderr
@@ -30,8 +30,8 @@ def drive(ready: Ready, *, as_json: bool, verbose: bool, home: str | None) -> in
     """Run until the end, or until a question that nobody is here to answer. Returns the exit status."""
     log_to_stderr(verbose=verbose)
     agent = ready.runner
-    passing = agent.has_own_output and not as_json
-    agent.extensions.append(partial(_progress, status_line=sys.stderr.isatty() and not agent.has_own_output))
+    passing = ready.has_own_output and not as_json
+    agent.extensions.append(partial(_progress, status_line=sys.stderr.isatty() and not ready.has_own_output))
     output = contextlib.nullcontext if passing else stdout_set_aside
     with _signals_pause(agent), output():
         result = run_sync(ready.go())
@@ -56,7 +56,7 @@ async def _progress(setup: Setup, *, status_line: bool) -> AsyncIterator[None]:
 
 
 @contextlib.contextmanager
-def _signals_pause(agent: Agent) -> Iterator[None]:
+def _signals_pause(agent: Runner) -> Iterator[None]:
     """The first Ctrl-C or SIGTERM pauses the run, and a second leaves at once. Both can be resumed."""
     over, signalled = threading.Event(), threading.Event()
 
@@ -87,7 +87,7 @@ def _on_terminal() -> bool:
     return sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()
 
 
-def _settled(agent: Agent, result: Result) -> bool:
+def _settled(agent: Runner, result: Result) -> bool:
     """Ask the question here. False leaves the run parked."""
     assert result.question
     escalation = result.question.reason is Reason.ESCALATION

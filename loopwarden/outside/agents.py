@@ -1,20 +1,20 @@
-"""Outside programs as agents, so that their runs are started, resumed and steered as any agent's are."""
+"""Outside programs whose runs are started, resumed and steered as an agent's are."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import shlex
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from loopwarden.agent import Agent, Extension, Setup
+from loopwarden.agent import Extension, Runner, Setup
 from loopwarden.agent.agent import model_for
 from loopwarden.agent.notifications import no_listeners
-from loopwarden.agent.resume import OF_THE_MODEL, carried_over, changed
+from loopwarden.agent.resume import changed, from_record
 from loopwarden.agent.session import Parts, Session, Start
 from loopwarden.clock import Clock
 from loopwarden.concurrency import offload
@@ -28,12 +28,12 @@ from loopwarden.outside.session import OutsideSession
 from loopwarden.outside.usage import check_for_agent, check_for_wrap
 from loopwarden.outside.worker import ProgramWorker
 from loopwarden.outside.wrapping import WrappedCommand
-from loopwarden.settings import DEFAULTS, OPTIONS, Settings, known_name
+from loopwarden.settings import DEFAULTS, Settings
 from loopwarden.workspace import Workspace
 from loopwarden.workspace.host import Host
 
 
-class OutsideAgent(Agent, ABC):
+class OutsideRunner(Runner):
     """What a coding agent and a wrapped command have in common."""
 
     def __init__(
@@ -45,11 +45,9 @@ class OutsideAgent(Agent, ABC):
         home: Home | None,
         clock: Clock | None,
     ) -> None:
-        super().__init__(tools=(), extensions=extensions, home=home, name=name, clock=clock)
+        super().__init__(name, settings, options, extensions, home, clock)
         for topic in ("step", "text", "tool_call"):  # a listener to these would never hear anything
             del self.notifications[topic]
-        self.settings = (settings or Settings()).updated(options)
-        self._given = set(OPTIONS) if settings else {known_name(key, OPTIONS) for key in options}
         if self.settings.otel and not self.extensions:
             raise UsageError("otel needs an extension: pass one, or use loopwarden.launch.build")
         self._check(self.settings)
@@ -71,10 +69,12 @@ class OutsideAgent(Agent, ABC):
         if start.queue:
             raise UsageError(f"{self.name} is an outside program, which a fleet cannot run")
         store, settings, folder = self._store_for(start), self.settings, None
-        if earlier := start.continues or (start.run_id if start.mode != "run" else None):
-            spec = store.spec(earlier)
-            first = store.started(earlier).metadata.get("settings", {})
-            settings, folder = changed(self._carried_over(spec, first, start), start.changes), spec.folder
+        if earlier := start.earlier:
+            model = settings.model if "model" in self._given else None
+            settings = from_record(
+                store, earlier, settings, self._given, model, resuming=start.mode == "resume"
+            )
+            settings, folder = changed(settings, start.changes), store.spec(earlier).folder
         settings = settings.updated(changes)
         if start.mode != "cancel":
             self._check(settings)
@@ -98,17 +98,8 @@ class OutsideAgent(Agent, ABC):
         named = settings.model != DEFAULTS["model"] and not settings.own_login and start.mode != "cancel"
         return OutsideSession(parts, start, model_for(settings) if named else None, describe)
 
-    def _carried_over(self, spec: RunSpec, first: Mapping[str, Any], start: Start) -> Settings:
-        """Our settings, with those that we were not given taken from a run that began with `first`."""
-        own, now = self.settings, spec.settings.get("model", DEFAULTS["model"])
-        switched = start.mode == "resume" and now != own.model == first.get("model", DEFAULTS["model"])
-        if switched or "model" not in self._given:
-            names = OF_THE_MODEL if switched else ()
-            own = own.updated({"model": now} | {name: spec.settings.get(name) for name in names})
-        return carried_over(own, self._given, own.model, replace(spec, model=now))
 
-
-class CodingAgent(OutsideAgent):
+class CodingAgent(OutsideRunner):
     """The workspace job, with a program as its worker: "claude", "codex", "opencode" or a command with
     `{prompt}`. Further keywords are the fields of `Settings`, and `workspace` is required.
 
@@ -147,11 +138,9 @@ class CodingAgent(OutsideAgent):
         self._workspace.employ(ProgramWorker(setup, self._program), Host.of(setup))
 
 
-class Wrapper(OutsideAgent):
+class Wrapper(OutsideRunner):
     """A command whose model calls go through the gateway. `wrap` makes one and runs it, and
     `Wrapper(command).resume(run_id)` goes on with a run that has parked."""
-
-    has_own_output = True
 
     def __init__(
         self,
@@ -172,9 +161,7 @@ class Wrapper(OutsideAgent):
         self.goal = masked(line) if has_secret else line
         """The command as one line, with no secret in it."""
         super().__init__(os.path.basename(words[0]), settings, options, extensions, home, clock)
-        if (
-            self.settings.on_escalate == "ask"
-        ):  # the question would end the command, and no answer could undo that
+        if self.settings.on_escalate == "ask":  # the question would end the command for good
             self.settings = self.settings.updated({"on_escalate": "continue"})
             self._given.add("on_escalate")
 

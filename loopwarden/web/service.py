@@ -12,7 +12,7 @@ from typing import Any, Literal
 from weakref import WeakValueDictionary
 
 from loopwarden import launch
-from loopwarden.agent import Agent, Setup
+from loopwarden.agent import Runner, Setup
 from loopwarden.amounts import Amount, count, dollars
 from loopwarden.budget import Unit
 from loopwarden.concurrency import offload
@@ -55,7 +55,7 @@ class RunService:
         """The model or the program that live runs work with."""
         self.highest = None if settings.budget in (None, "unlimited") else Decimal(settings.budget or 0)
         self.closing = False
-        self._driving: dict[Drive, Agent] = {}
+        self._driving: dict[Drive, Runner] = {}
         self._apart = RunProcesses(store)
         self._starting: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 

@@ -260,7 +260,7 @@ def killed(folder, bench, measurement, steps=2):
     """Run until a kill -9 during this measurement. Returns an agent that can take the run up."""
     job = bench.killing(measurement)
     command = [sys.executable, "-c", PROGRAM, folder, job["score"], str(steps)]
-    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[3])}
     assert subprocess.run(command, env=env).returncode == -9
     return agent(folder, [], {"max_steps": steps}, **job)
 

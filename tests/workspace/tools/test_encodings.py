@@ -4,7 +4,7 @@ import pytest
 
 from loopwarden.textfiles import read_text
 from tests.workspace.jobs import contents, edit, fill, read, unnumbered, write
-from tests.workspace.test_files import answers
+from tests.workspace.tools.test_files import answers
 
 UNICODE = ["a", "é", "x = '日本'", "\x1b[0m é", "\x01\x02", "~{ab~}", "%PDF-1 é", "# coding: cp1252\né"]
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.workspace.jobs import contents, edit, events, fill, read, write
-from tests.workspace.test_files import answers
+from tests.workspace.tools.test_files import answers
 
 CODE = "".join(f"def f{n}(x):\n    return x + {n}\n\n" for n in range(60))
 
