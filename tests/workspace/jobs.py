@@ -90,9 +90,9 @@ def sleeper():
 
     def running():
         count = 0
-        for file in Path("/proc").glob("[0-9]*/cmdline"):
+        for process in filter(str.isdigit, os.listdir("/proc")):
             try:
-                count += file.read_bytes() == f"sleep\0{seconds}\0".encode()
+                count += Path("/proc", process, "cmdline").read_bytes() == f"sleep\0{seconds}\0".encode()
             except OSError:
                 continue
         return count

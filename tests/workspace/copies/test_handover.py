@@ -6,6 +6,7 @@ import re
 import shlex
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -30,7 +31,6 @@ from tests.workspace.jobs import (
     repository,
     run,
     shell,
-    sleeper,
     told,
     tries,
     work,
@@ -44,31 +44,22 @@ def subjects(folder, branch):
     return git(folder, "log", "--reverse", "--format=%s", branch).splitlines()
 
 
-def test_what_the_user_saves_while_the_score_runs_outlasts_the_undoing_of_the_attempt(folder, bubblewrap):
+def test_what_the_user_saves_while_the_score_runs_outlasts_the_undoing_of_the_attempt(
+    folder, home, bubblewrap
+):
     fill(folder, {"n": "5", "notes": "old"})
-    sleep, running = sleeper()
-    job = agent(folder, tries(1), score=f"grep -q 1 n && {sleep}; cat n", maximize=True)
+    wait = "touch scoring; until test -e go; do sleep 0.02; done"
+    job = agent(folder, tries(1), score=f"grep -q 1 n && {{ {wait}; }}; cat n", maximize=True)
 
-    def save(entry):
-        if entry.event.kind == "offered" and entry.event.final:
-            subprocess.Popen([sys.executable, "-c", SAVE, folder, sleep.split()[1]])
+    def save():
+        until(lambda: any(home.glob("copies/*/copy/scoring")))
+        fill(folder, {"notes": "mine"})
+        fill(next(home.glob("copies/*/copy")), {"go": ""})
 
-    job.on("event", save)
+    threading.Thread(target=save).start()
     job.run("the goal", run_id="job")
     prune_snapshots(job.store, 0)
-    assert (contents(folder), attempts()[-1]["score"], running()) == ({"n": b"5", "notes": b"mine"}, 1, 0)
-
-
-SAVE = """
-import contextlib, os, pathlib, sys, time
-for _ in range(6000):
-    for file in pathlib.Path("/proc").glob("[0-9]*/cmdline"):
-        with contextlib.suppress(OSError):
-            if file.read_text() == f"sleep\\0{sys.argv[2]}\\0":
-                pathlib.Path(sys.argv[1], "notes").write_text("mine")
-                sys.exit(os.kill(int(file.parent.name), 9))
-    time.sleep(0.01)
-"""
+    assert (contents(folder), attempts()[-1]["score"]) == ({"n": b"5", "notes": b"mine"}, 1)
 
 
 def test_edits_to_other_lines_and_files_are_merged_and_the_result_says_that_was_not_checked(
