@@ -3,6 +3,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from loopwarden.processes import obstacle
+
 pytest.register_assert_rewrite("tests.support")
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -26,3 +28,26 @@ def home(tmp_path_factory, monkeypatch):
 def no_grace(home, monkeypatch):
     """For a test that pauses a run in a call which is never answered."""
     monkeypatch.setenv("LOOPWARDEN_PAUSE_GRACE", "0")
+
+
+@pytest.fixture
+def folder(tmp_path, tmp_path_factory, monkeypatch):
+    """An empty project, of a user with an empty home."""
+    monkeypatch.setenv("HOME", str(tmp_path_factory.mktemp("user")))
+    (tmp_path / "work").mkdir()
+    return tmp_path / "work"
+
+
+@pytest.fixture
+def bubblewrap(folder):
+    from tests.support import unavailable  # only once its asserts are to be rewritten
+
+    if why := obstacle(folder):
+        unavailable(why)
+
+
+@pytest.fixture(params=["on", "off"])
+def sandbox(request):
+    if request.param == "on":
+        request.getfixturevalue("bubblewrap")
+    return request.param

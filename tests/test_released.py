@@ -16,10 +16,11 @@ import pytest
 
 from loopwarden import open_store
 from loopwarden.journal.database import FORMAT
+from tests.outside.runs import COMMAND, begin
 from tests.support import unavailable
 from tests.support.processes import cli, cli_json, start, until
-from tests.support.provider import Answer, Provider
-from tests.workspace.jobs import fill, tries, write
+from tests.support.provider import KEYS, Answer, Provider
+from tests.workspace.jobs import contents, fill, shell, sleeper, tries, write
 
 FIRST_RELEASE, LAST_RELEASE = "9a22ff1", "f968612"
 WITHDRAWN = (".has_own_output", ".lowlevel")  # see the changelog
@@ -147,6 +148,29 @@ def test_an_optimiser_that_the_release_paused_or_lost_in_a_call_goes_on(released
     assert (result["stop_reason"], (tmp_path / "n").read_text()) == ("no_improvement", "8")
     assert result["cost"] - result["cost_uncertain"] <= float(server.bill) <= result["cost"]
     assert "+8" in cli("diff", "job").stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("signal", ["terminate", "kill"])
+def test_a_coding_agent_that_the_release_paused_or_lost_in_a_command_goes_on_in_place(
+    tmp_path_factory,
+    folder,
+    bubblewrap,
+    monkeypatch,
+    signal,
+):
+    for name, key in KEYS.items():
+        monkeypatch.setenv(name, key)
+    release, (sleep, running) = checkout(LAST_RELEASE, tmp_path_factory.mktemp("last")), sleeper()
+    with Provider([shell(f"echo 1 > first; {sleep}"), shell("cat first > second"), "Done."]) as server:
+        process = begin(server, folder, COMMAND, "--until", "test -s second", "--budget", 1, env=release)
+        until(running)
+        getattr(process, signal)()
+        process.communicate()
+        until(lambda: not running())
+        fill(folder, {"mine": "x"})
+        assert "in the folder itself" in cli_json("resume", "job")["handover"]
+    assert contents(folder) == {"first": b"1\n", "second": b"1\n", "mine": b"x"}
 
 
 def test_the_release_refuses_a_store_that_has_been_upgraded(released):

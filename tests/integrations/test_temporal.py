@@ -15,6 +15,7 @@ from tests.support.postgres import PASSWORD, free_port, shared_cluster
 from tests.support.processes import cli, cli_json
 from tests.support.provider import KEY, Answer, Provider
 from tests.support.temporal import new_fleet, shared_temporal
+from tests.workspace.jobs import contents, fill, shell
 
 NEVER = "1h"
 
@@ -346,3 +347,17 @@ async def test_a_workspace_run_whose_workers_have_gone_is_ended_by_force(server,
         await fleet.result(await submit(fleet, "ship 1"))
     assert "add --force" in cli("cancel", "run").stderr
     assert cli_json("cancel", "run", "--force")["stop_reason"] == "cancelled"
+
+
+@pytest.mark.slow
+@on_a_loop
+async def test_a_workspace_run_keeps_its_copy_from_slice_to_slice_and_hands_its_work_over(
+    store, folder, bubblewrap
+):
+    fill(folder, {".gitignore": "built"})
+    with Provider([shell("echo 1 > built"), shell("cp built made"), "Done."]) as server:
+        job = Workspace(folder, shell=True, until="cmp built made")
+        async with serving(Agent(server.model(), [], extensions=[job]), slice=0, recheck=0.1) as fleet:
+            result = await fleet.result(await submit(fleet, "Build it."))
+    assert (result.stop_reason, reasons(store).count("handover")) == ("completed", 3)
+    assert contents(folder) == {".gitignore": b"built", "made": b"1\n"}

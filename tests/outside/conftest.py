@@ -9,7 +9,6 @@ from tests.outside import isolation
 from tests.outside.runs import STAND_IN, install
 from tests.support import unavailable
 from tests.support.provider import KEYS
-from tests.workspace.conftest import bubblewrap, folder, sandbox  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
@@ -29,7 +28,7 @@ def programs(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def real(bubblewrap):  # noqa: F811
+def real(bubblewrap):
     """For a test that runs a real coding agent. The hook below runs it apart from this machine's settings."""
     if isolation.is_inside():
         isolation.start_loopback()

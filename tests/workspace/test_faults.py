@@ -43,7 +43,7 @@ def test_the_best_version_and_the_users_edits_outlast_200_runs_under_faults(tmp_
         for each in (
             "tree killed",
             "process killed",
-            "folder_failed",
+            "disk filled",
             "cut short in the hand-over",
             "cancelled",
         )

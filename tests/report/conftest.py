@@ -1,1 +1,0 @@
-from tests.workspace.conftest import folder  # noqa: F401
