@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar, overload
 
@@ -22,6 +22,7 @@ from loopwarden.amounts import Amount
 from loopwarden.clock import Clock
 from loopwarden.concurrency import offload, run_sync
 from loopwarden.controller import Context, Slice, Wait
+from loopwarden.controller.calls import must_not_repeat
 from loopwarden.controller.children import Child, Parent, parent_of, run_child
 from loopwarden.errors import UnknownRun, UsageError
 from loopwarden.journal import Home, Reason, Result, RunSpec, Stats, Store, open_store
@@ -30,7 +31,7 @@ from loopwarden.journal.inbox import check_said
 from loopwarden.journal.spec import Need
 from loopwarden.settings import OPTIONS, Settings, known_name
 from loopwarden.text import brief
-from loopwarden.tools import Tool
+from loopwarden.tools import BUILT_IN, Tool
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -153,12 +154,8 @@ class Runner(ABC):
         """`continue_from`, for a coroutine."""
         parent = parent_of(parent, self)
         store = await offload(partial(self._store_with, source, parent))
-        goal, changes = await offload(partial(continuation, store, source, from_step, self.settings, budget))
-        inherits = budget is None and "budget" in changes
-        start = Start(
-            "run", run_id, goal, source, say, store=store, from_step=from_step, takes_remainder=inherits
-        )
-        return await self._begin(start, parent, **changes)
+        start = Start("run", run_id, "", source, say, store=store, from_step=from_step, budget=budget)
+        return await self._begin(start, parent)
 
     def dry_run(self, goal: str) -> DryRun:
         """Make the first planning call, which is charged, and run no tool."""
@@ -229,10 +226,10 @@ class Runner(ABC):
             return context.lowlevel.block_on(partial(begin, parent=context), f"agent.{instead}(...)")
         return run_sync(begin(parent=None))
 
-    async def _begin(self, start: Start, parent: Parent, **changes: Any) -> Result:
+    async def _begin(self, start: Start, parent: Parent) -> Result:
         """Drive a run by itself, or as a child."""
         if (context := parent_of(parent, self)) is None:
-            return await self._drive(start, **changes)
+            return await self._drive(start)
         start, resuming = dataclasses.replace(start, parent=context), start.mode == "resume"
         if resuming:
             store = await offload(partial(self._store_with, start.run_id or "", context))
@@ -241,18 +238,17 @@ class Runner(ABC):
         request += [start.continues, start.say, start.from_step] if start.continues else []
         request += [start.mode] if start.mode == "dry_run" else []
         tools = self._tools()
-        writes = tools is None or self.extensions or any(each.effect == "write" for each in tools)
-
-        def drive(start: Start) -> Awaitable[Result]:
-            return self._drive(start, **{} if start.mode == "resume" else changes)
-
+        unknown = tools is None or self.extensions or any(self._callbacks())
+        writes = unknown or any(must_not_repeat(each) and each not in BUILT_IN for each in tools or ())
         child = Child(
             self,
             request,
             [*(tools or ()), *self._callbacks()],
-            f"the agent {self.name} ({brief(start.goal or start.run_id or '')})" if writes else "",
+            f"the agent {self.name} ({brief(start.goal or start.continues or start.run_id or '')})"
+            if writes
+            else "",
             await offload(partial(self._store_for, start)),
-            partial(as_child, drive, start),
+            partial(as_child, self._drive, start),
             start.run_id,
             resuming,
         )
@@ -269,7 +265,13 @@ class Runner(ABC):
                 return parent.store
         return self.store
 
-    async def _drive(self, start: Start, **changes: Any) -> Result:
+    async def _drive(self, start: Start) -> Result:
+        changes: dict[str, Any] = {}
+        if start.continues and start.mode == "run":
+            terms = self._store_for(start), start.continues, start.from_step, self.settings, start.budget
+            goal, changes = await offload(partial(continuation, *terms))
+            takes_remainder = start.budget is None and "budget" in changes
+            start = dataclasses.replace(start, goal=goal, takes_remainder=takes_remainder)
         session = await offload(partial(self._session, start, changes))
         self._sessions.add(session)
         try:

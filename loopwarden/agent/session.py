@@ -19,6 +19,7 @@ from loopwarden.agent.partial import partial_content
 from loopwarden.agent.phases import Phases
 from loopwarden.agent.planner import Planner
 from loopwarden.agent.resume import check_still_priced, history, reconfigured
+from loopwarden.amounts import Amount
 from loopwarden.budget import Thresholds
 from loopwarden.clock import Clock
 from loopwarden.concurrency import offload, run_sync
@@ -79,6 +80,8 @@ class Start:
     """Its parent's model is told of whatever ends it, and can go on without it."""
     store: Store | None = None
     """Where the run is kept, if not with its parent or in the agent's home."""
+    budget: Amount | None = None
+    """What the user gives a run that continues another."""
     takes_remainder: bool = False
     """Its budget is what the run that it continues had left."""
     changes: Mapping[str, Any] = field(default_factory=dict)
@@ -131,8 +134,6 @@ class Session:
         else:
             with contextlib.suppress(UsageError):  # nothing may keep a run from being cancelled
                 self.controller.apply_settings(settings.updated({"fallback": ()}), folder=self._spec.folder)
-        if start.as_tool:
-            self.controller.context.lowlevel.end_on_failure()
         if start.continues and start.takes_remainder:
             self.controller.context.lowlevel.take_remainder_of(start.continues)
         window = settings.context_window or (model and model.context_window) or settings.max_tool_output

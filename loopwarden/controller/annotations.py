@@ -38,10 +38,9 @@ def restored(data: Any, function: Callable[..., Any], *, strict: bool) -> Any:
 
 
 def is_untyped(value: Any, function: Callable[..., Any]) -> bool:
-    """Whether it is plain data that does not fit the function's return annotation."""
-    if type(value) not in (dict, list, tuple, str, int, float, bool):
-        return False
-    if getattr(function, "__annotations__", {}).get("return") in (type(value), type(value).__name__):
+    """Whether it would not come back from the store as the type of the function's return annotation."""
+    named = getattr(function, "__annotations__", {}).get("return")
+    if type(value) in (str, int, bool) and named in (type(value), type(value).__name__):
         return False
     try:
         _validated(value, function)

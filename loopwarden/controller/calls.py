@@ -6,6 +6,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import copy
+import inspect
 import json
 import re
 from collections.abc import Callable, Coroutine
@@ -122,12 +123,12 @@ async def call_tool(run: Run, function: Tool | Callable[..., Any], arguments: di
     scope, fold = run.scope, run.fold
     description = replay.describe(run, scope)
     given = {name: description.of_argument(value) for name, value in arguments.items()}
-    bound = {} if description.name(function) == declared.name else description.of(function)
+    bound = {} if description.function_name(function) == declared.name else description.of(function)
     key = replay.claim(run, scope, declared.name, given, bound)
     call = ToolRun(run, ToolCall(key, declared.name, arguments), key, fold.tool_starts.get(key, 0), key=key)
     if key not in fold.tool_results:
         checked, call.scope = call.check(declared), scope.name
-        if _must_not_repeat(declared):
+        if must_not_repeat(declared):
             call.write = call.shown(200)
             await replay.check_new_write(run, scope, key, call.write)
         with description.in_use():
@@ -145,7 +146,7 @@ async def call_tool(run: Run, function: Tool | Callable[..., Any], arguments: di
     return restored(copy.deepcopy(finished.value), declared.handler, strict=not finished.untyped)
 
 
-def _must_not_repeat(tool: Tool) -> bool:
+def must_not_repeat(tool: Tool) -> bool:
     """A tool that takes a ToolContext may be idempotent only by its key, and another call has another key."""
     by_its_key = tool.effect == "idempotent" and tool.context_parameter is not None
     return (tool.effect == "write" or by_its_key) and not tool.polling
@@ -180,6 +181,8 @@ _named = lru_cache(maxsize=64)(HttpModel)
 
 def _declared(function: Callable[..., Any]) -> Tool:
     name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+    if inspect.isbuiltin(builtin := function):  # such as time.time, which has no signature to read
+        function = lambda **arguments: builtin(**arguments)  # noqa: E731
     return tool(function, name=re.sub(r"[^A-Za-z0-9_-]", "", name)[:64] or "tool")
 
 

@@ -7,10 +7,10 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from types import CodeType, EllipsisType, FunctionType
+from types import EllipsisType, FunctionType
 
 from loopwarden.budget import Unit
 from loopwarden.concurrency import offload
@@ -18,10 +18,10 @@ from loopwarden.controller import replay
 from loopwarden.controller.context import Context
 from loopwarden.controller.driver import Slice
 from loopwarden.controller.hold import holds_around
-from loopwarden.controller.identity import innermost
 from loopwarden.controller.interrupts import Stop, Wait
 from loopwarden.controller.run import Run
 from loopwarden.controller.scope import CURRENT, OPEN, Scope
+from loopwarden.controller.surroundings import inner_code, innermost
 from loopwarden.errors import StoreError, UnknownRun, UsageError
 from loopwarden.journal import Reason, Result, Store
 from loopwarden.journal import events as ev
@@ -98,7 +98,10 @@ async def run_child(parent: Context, child: Child) -> Result:
             run.recorder.record(ev.ChildStarted(key, scope.name, child.write))
             await run.commit()
         with description.in_use():
-            return await drive_child(parent, child.store, run_id, child.drive)
+            result = await drive_child(parent, child.store, run_id, child.drive)
+        if result.stop_reason is Reason.ERROR and child.run_id is None:
+            run.unusable.append(key)
+        return result
 
     return await scope.call(call)
 
@@ -110,8 +113,10 @@ async def run_controller(
     drive: Callable[[Slice | None], Awaitable[Result]],
     *,
     has_own_id: bool,
+    source: str | None = None,
+    prepare: Callable[[], Awaitable[None]] | None = None,
 ) -> Result:
-    """Run a plain Controller as a child."""
+    """Run a plain Controller as a child. If it continues `source`, `prepare` is called before it starts."""
     recorder, above, started, phases = run.recorder, parent._run, run.started, run.handlers.values()
     if recorder.store is None and not recorder.seq:  # or the callback's next entry would begin it again
         recorder.store = above.scratch_store = above.scratch_store or open_store(IN_MEMORY)
@@ -119,12 +124,13 @@ async def run_controller(
     async def drive_as(run_id: str, stored: bool) -> Result:
         if not recorder.seq:
             recorder.run_id, run.resuming = run_id, stored
+            if prepare and not stored:
+                await prepare()
         result = await drive(slice_under(parent))
         if run.stop and run.is_a_parents(run.stop):  # or the parent would loop for ever
             raise run.stop
         return result
 
-    source = started.carried and started.carried.source
     child = Child(
         controller,
         [started.goal, plain(started.metadata), source, [len(handlers) for handlers in phases]],
@@ -179,11 +185,19 @@ def _scope_of_this_thread(starting: object) -> Scope | None:
         accounts = scope.context._run.accounts
         if not isinstance(function, FunctionType) or accounts.has_users_hold:
             continue
-        if not running.isdisjoint(_inner_code(function.__code__)):
+        if not running.isdisjoint(inner_code(function.__code__)):
             certain.append(scope)
         elif thread not in scope.threads_before and accounts.capped(Unit.USD, Unit.TOKENS, Unit.CALLS):
-            near = [*bound.values(), *inspect.getclosurevars(function).globals.values()]
-            near += getattr(bound.get("self"), "__dict__", {}).values()
+            names = {
+                name for code in (function.__code__, *inner_code(function.__code__)) for name in code.co_names
+            }
+            near = [*bound.values(), *(function.__globals__.get(name) for name in names)]
+            near += [
+                inspect.getattr_static(each, name, None)
+                for each in near
+                if each is not None
+                for name in names
+            ]
             if any(each is starting or getattr(each, "__code__", None) in running for each in near):
                 likely.append(scope)
     if len(certain) != 1 and (certain or likely):
@@ -192,10 +206,3 @@ def _scope_of_this_thread(starting: object) -> Scope | None:
             "this run; give parent=ctx or use ctx.map to put it under that cap, or else give parent=None"
         )
     return certain[0] if certain else None
-
-
-def _inner_code(code: CodeType) -> Iterator[CodeType]:
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield constant
-            yield from _inner_code(constant)

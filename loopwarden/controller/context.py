@@ -19,6 +19,7 @@ from loopwarden.controller.lowlevel import LowLevel
 from loopwarden.controller.manual import Manual
 from loopwarden.controller.mapping import side_by_side
 from loopwarden.controller.run import Run
+from loopwarden.controller.scope import CURRENT
 from loopwarden.errors import StoreError, UsageError
 from loopwarden.fsm import State
 from loopwarden.guards import Verdict
@@ -227,12 +228,16 @@ class Context:
 
         A callback that is entered again gets the same result from the record, and nothing runs twice.
         """
+        if (scope := self._run.scope) is not CURRENT.get():
+            scope.fans_out = True
         return self.lowlevel.block_on(
             partial(self._keyed, calls.call_tool, tool, arguments), "ctx.arun_tool(...)"
         )
 
     async def arun_tool(self, tool: Tool | Callable[..., Any], /, **arguments: Any) -> Any:
         """`run_tool`, for a coroutine."""
+        if (scope := self._run.scope).task is not asyncio.current_task():
+            scope.fans_out = True
         return await self._keyed(calls.call_tool, tool, arguments)
 
     def map(self, function: Callable[[Item], Awaitable[T] | T], items: Iterable[Item]) -> list[T]:

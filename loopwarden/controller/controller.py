@@ -25,7 +25,7 @@ from loopwarden.controller.interrupts import REQUESTS, Interrupt, Stop, Wait
 from loopwarden.controller.manual import Manual
 from loopwarden.controller.recorder import Recorder
 from loopwarden.controller.resuming import prepare_continuation
-from loopwarden.controller.run import CallOptions, Handler, Run
+from loopwarden.controller.run import CallOptions, Handler, Run, is_ours
 from loopwarden.controller.unattended import configure
 from loopwarden.errors import RunBusy, StoreError, UsageError
 from loopwarden.fsm import Move, State
@@ -200,8 +200,7 @@ class Controller:
         if phase not in self._run.handlers:
             raise UsageError(f"{phase} is not one of the four phases; watch it with on_phase_change")
         handlers = self._run.handlers[phase]
-        ours = str(getattr(callback, "__module__", "")).startswith("loopwarden.")
-        handlers.append(Handler(Callback(callback, 1), reentrant, len(handlers), ours))
+        handlers.append(Handler(Callback(callback, 1), reentrant, len(handlers), is_ours(callback)))
         return callback
 
     def on_open(self, callback: F) -> F:
@@ -356,8 +355,14 @@ class Controller:
             raise UsageError(f"this Controller has run {self.run_id}; make a new one to continue {source}")
         if self._recorder.store is None:
             raise UsageError("only a Controller with a home can continue a run")
-        await self._recorder.store.call(partial(prepare_continuation, self._run, source, budget))
-        return await self.arun()
+        run = self._run
+        prepare = partial(self._recorder.store.call, partial(prepare_continuation, run, source, budget))
+        if parent := self._calling_parent():
+            return await run_controller(
+                parent, run, self, self._drive, has_own_id=self._has_own_id, source=source, prepare=prepare
+            )
+        await prepare()
+        return await self._drive(None)
 
     def _calling_parent(self) -> Context | None:
         """The parent whose callback or tool we are called from. A Controller made elsewhere finds it now."""

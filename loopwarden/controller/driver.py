@@ -167,7 +167,8 @@ class Driver(Engine):
             run.cool(Wait(Reason.RECOVERING, "going on from the record", 0))
         try:
             for hook in run.on_open:
-                await hook(run.context)
+                with run.hook_scope(hook):
+                    await hook(run.context)
         except StoreError:
             raise
         except Exception as error:

@@ -5,6 +5,7 @@ The two differ only in how they wait. The driver awaits, and `Manual` blocks its
 
 from __future__ import annotations
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -92,11 +93,15 @@ class Engine(ABC):
             await self._commit()
         for callback in run.on_close:
             try:
-                await self._invoke(callback)
+                with run.hook_scope(callback):
+                    await self._invoke(callback)
             except StoreError:
                 raise
             except (Exception, Interrupt) as error:
                 run.fail(run.state, error)
+            except asyncio.CancelledError:  # a call of its own, in a run that is being paused or cancelled
+                if not run.interrupted or (task := asyncio.current_task()) is None or task.cancelling():
+                    raise
         if run.state is not State.COOLDOWN:
             run.end()
 

@@ -14,7 +14,7 @@ from loopwarden.concurrency import on_event_loop
 from loopwarden.controller.accounting import Reservation
 from loopwarden.controller.interrupts import Stop, Wait
 from loopwarden.controller.run import Run
-from loopwarden.controller.scope import CURRENT
+from loopwarden.controller.scope import CURRENT, queueing
 from loopwarden.errors import UsageError
 from loopwarden.journal import Reason
 
@@ -40,7 +40,8 @@ class Hold:
         self._label, self._model, self._key = label, model, key
         self._reservation: Reservation | None = None
         self._settled = False
-        self._waited = 0.0
+        self._waited = self._stalled = 0.0
+        self._spent_then: Spend | None = None
         self.amount = Spend()
         self.output_tokens = 0
         """How much of a quote's output fitted."""
@@ -88,7 +89,8 @@ class Hold:
             take = partial(self._try, self._exempt())
             if not (pause := await store.call(take, late=self._unused) if store else take()):
                 break
-            await asyncio.sleep(pause)
+            with queueing():
+                await asyncio.sleep(pause)
         if self._run.interrupted:  # while the hold was being saved
             self.release()
             self._run.check_going()
@@ -106,15 +108,25 @@ class Hold:
         """The holds that may be waiting for this one, so that it must not wait for them in turn.
 
         A model call always ends by itself. Any other hold may be around this one, and outside a callback's
-        own context we cannot see which are.
+        own context we cannot see which are. A user's hold may also await this one from another task. That
+        is likely if it is the larger, or if nothing has been settled for a long time.
         """
-        if not self._model and (self._key or CURRENT.get() is None):
+        if not self._model and (self._key or CURRENT.get() is None or self._stalled > _NESTED_SECONDS):
             return None
         if not (self._accounts.root.not_for_models or holds_around()):
             return _NOTHING
-        others = [each for each in list(self._accounts.root.not_for_models) if self._model or each.is_fee]
+        others = [each for each in list(self._accounts.root.not_for_models) if self._passes(each)]
         around = [hold._reservation for hold in holds_around() if hold._reservation]
         return sum((each.amount for each in {*others, *around}), _NOTHING)
+
+    def _passes(self, other: Reservation) -> bool:
+        own = self._quote.fixed
+        return (
+            bool(self._model)
+            or other.is_fee
+            or other.amount.cost > own.cost
+            or other.amount.tokens > own.tokens
+        )
 
     def _try(self, exempt: Spend | None) -> float:
         """Take the hold, or say how long to wait before trying again."""
@@ -131,6 +143,9 @@ class Hold:
             if wait.reason is not Reason.FUNDS_HELD or not (self._accounts.in_use or self._key):
                 raise
             self._waited += wait.seconds or 0
+            spent = self._accounts.root.fold.spent
+            self._stalled = self._stalled + (wait.seconds or 0) if spent is self._spent_then else 0
+            self._spent_then = spent
             if self._waited > _NESTED_SECONDS and holds_around():
                 raise Stop(
                     Reason.BUDGET, "the budget cannot cover this hold and the open one around it"

@@ -115,10 +115,6 @@ class LowLevel:
         """What to raise for a failure that no retry would cure. It parks the run if that may help."""
         return self._run.halt(reason, detail)
 
-    def end_on_failure(self) -> None:
-        """Let such a failure end the run all the same, since its caller can go on without it."""
-        self._run.parks_on_failure = False
-
     def take_remainder_of(self, source: str) -> None:
         """Before the start, say that the run's budget is what that run had left."""
         self._run.started = replace(self._run.started, money_from=source)

@@ -7,8 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from loopwarden.concurrency import StillRunning, invoke
+from loopwarden.controller.identity import Description
 from loopwarden.controller.interrupts import Interrupt, Stop
 from loopwarden.controller.run import Run
+from loopwarden.controller.scope import ITEM
+from loopwarden.guards.calls import canonical
 
 
 async def side_by_side(run: Run, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
@@ -16,22 +19,30 @@ async def side_by_side(run: Run, function: Callable[[Any], Any], items: Sequence
     scope, waiting, results = run.scope, iter(enumerate(items)), [None] * len(items)
     errors: list[BaseException] = []
 
+    async def one(item: Any) -> Any:
+        outer, around = ITEM.get()
+        description = Description(run.cycle_memory, scope.surroundings, f"{scope.name} map")
+        token = ITEM.set((scope, (around if outer is scope else "") + canonical(description.of(item))))
+        try:
+            with description.in_use():
+                return await invoke(function, item)
+        finally:
+            ITEM.reset(token)
+
     async def work() -> None:
         try:
             while not errors and (numbered := next(waiting, None)):
                 run.check_going()
-                results[numbered[0]] = await invoke(function, numbered[1])
+                results[numbered[0]] = await one(numbered[1])
         except (Exception, Interrupt, asyncio.CancelledError) as error:
             errors.append(error)
 
     workers = min(len(items), *(throttle.most for throttle in run.throttles))
-    scope.maps += 1
+    scope.fans_out = True
     try:
         await asyncio.gather(*(work() for _ in range(workers)), return_exceptions=True)
     except asyncio.CancelledError as cancel:
         errors.append(cancel)
-    finally:
-        scope.maps -= 1
     if errors:
         raise min(errors, key=_rank)
     return results

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import asyncio
 
-from loopwarden.controller.identity import Description, Surroundings
+from loopwarden.controller.identity import Description
 from loopwarden.controller.run import Run
 from loopwarden.controller.scope import Scope
 from loopwarden.journal import Question, Reason
@@ -17,14 +17,13 @@ from loopwarden.tools import ToolError
 
 _CATCH_UP = 0.3
 """Seconds that other tasks and threads get to ask for the next earlier write, before a person is asked."""
-_CATCH_UP_IN_A_MAP = 5.0
+_CATCH_UP_IN_A_FAN_OUT = 5.0
 _NAMED = 5
 
 
 def describe(run: Run, scope: Scope) -> Description:
     """For a call that is made from this scope."""
-    scope.surroundings = scope.surroundings or Surroundings(scope.function, run.context)
-    return Description(run.cycle_memory, scope.surroundings)
+    return Description(run.cycle_memory, scope.surroundings, scope.name)
 
 
 def claim(run: Run, scope: Scope, *request: object) -> str:
@@ -35,6 +34,8 @@ def claim(run: Run, scope: Scope, *request: object) -> str:
             scope.unclaimed = {key: call for key, (name, call) in earlier if name in (scope.name, "")}
             scope.earlier_writes = len(scope.unclaimed)
         key = scope.key(*request)
+        while key in run.fold.failed_children:  # its next try is another run, which repeats its writes
+            key = scope.key(key)
         scope.unclaimed.pop(key, None)
     return key
 
@@ -48,7 +49,7 @@ async def check_new_write(run: Run, scope: Scope, key: str, call: str) -> None:
     while unclaimed:
         if len(unclaimed) != left:
             left, since = len(unclaimed), clock()
-        if clock() - since >= (_CATCH_UP_IN_A_MAP if scope.maps else _CATCH_UP):
+        if clock() - since >= (_CATCH_UP_IN_A_FAN_OUT if scope.fans_out else _CATCH_UP):
             break
         scope.check_going()
         await asyncio.sleep(0.01)

@@ -87,7 +87,8 @@ def _take_up(run: Run, new: bool) -> Interrupt | None:
     if not (info and info.request == "cancel"):  # nothing may keep a run from being cancelled
         policy = _tightened(run)
         if store and remainders.holder(store, fold.run_id) != fold.run_id:
-            remainder = remainders.remainder(store, fold.run_id)
+            raised = info and info.answer and info.answer.budget
+            remainder = remainders.remainder(store, fold.run_id, needed=not raised)
         if run.needs_types:
             _restore_types(run, fold)
             run.needs_types = False

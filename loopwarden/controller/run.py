@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -19,6 +20,7 @@ from loopwarden.controller.listeners import Listeners
 from loopwarden.controller.notifier import Notifier
 from loopwarden.controller.recorder import Recorder
 from loopwarden.controller.scope import CURRENT, Scope
+from loopwarden.controller.surroundings import package_of
 from loopwarden.controller.throttle import Throttle
 from loopwarden.errors import UsageError
 from loopwarden.fsm import PHASES, State
@@ -36,7 +38,6 @@ class Handler:
     number: int
     """Its place among its phase's callbacks."""
     ours: bool
-    """It is part of loopwarden, as an agent's phases are."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,7 +83,6 @@ class Run:
         self.scheduled = False
         """Whether a scheduler drives the run. It then parks for a long wait, in place of sleeping."""
         self.declared_done = False
-        self.parks_on_failure = True
         self.needs_types = False
         """Its results have been read from the store, and are still JSON data."""
         self.cycle_memory = CycleMemory()
@@ -91,7 +91,7 @@ class Run:
         self.returned: dict[str, Any] = {}
         """What the tools that callbacks ran in this cycle returned, by key, while this process lasts."""
         self.unusable: list[str] = []
-        """The keys of this cycle's replies that ended in an OutputError."""
+        """The keys of this cycle's replies that ended in an OutputError, and of its children that failed."""
         self.unheard: list[str] = []
         """What people have said to a run with no store, until it is recorded."""
         self._callback_scope: Scope | None = None
@@ -186,11 +186,15 @@ class Run:
 
     @property
     def has_worked(self) -> bool:
-        return self.fold.worked or self.fold.step > 1 or self.parent is not None
+        return self.fold.worked or self.fold.step > 1
 
     def halt(self, reason: Reason, detail: str) -> Interrupt:
-        """For a failure that no retry has cured. A saved run that has been working parks, to be mended."""
-        parks = self.recorder.store is not None and self.has_worked and self.parks_on_failure
+        """For a failure that no retry has cured. A saved run that has been working parks, to be mended.
+
+        A child whose request is refused ends all the same, since its parent can go on without it.
+        """
+        lost = self.parent is not None and reason is Reason.PROVIDER_REFUSED
+        parks = self.recorder.store is not None and self.has_worked and not lost
         return Wait(reason, detail) if parks else Stop(Reason.ERROR, detail)
 
     def check_going(self) -> None:
@@ -233,6 +237,13 @@ class Run:
     async def commit(self) -> None:
         for each in reversed(self.accounts.family):  # a parent's limits count our calls too
             await each.recorder.commit()
+
+    def hook_scope(self, hook: Callback) -> AbstractContextManager[object]:
+        """For an opening or closing callback. What the user's own starts is under the run's caps."""
+        if is_ours(hook.function):
+            return nullcontext()
+        number = [*self.on_open, *self.on_close].index(hook)
+        return Scope(self.context, f"{self.fold.step} {self.state} hook {number}", hook.function)
 
     def begin(self, handler: Handler) -> Scope:
         self.accounts.in_use = False
@@ -372,6 +383,11 @@ class Run:
         if self._unrecorded:
             self.recorder.record(ev.Finished(self._unrecorded))
             self._unrecorded = None
+
+
+def is_ours(function: object) -> bool:
+    """Whether it is part of loopwarden, as an agent's phases are."""
+    return package_of(function) == "loopwarden"
 
 
 def _verdict(value: Any) -> ev.Evaluation | None:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import hashlib
 import itertools
 import threading
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextvars import ContextVar, Token
 from types import TracebackType
 from typing import Any, TypeVar
 
-from loopwarden.controller.identity import Surroundings
+from loopwarden.concurrency import on_event_loop
 from loopwarden.controller.interrupts import Interrupt, NotStarted, Stop
+from loopwarden.controller.surroundings import Surroundings
 from loopwarden.errors import StoreError
 from loopwarden.guards.calls import canonical
 
@@ -20,6 +23,9 @@ T = TypeVar("T")
 
 CURRENT: ContextVar[Scope | None] = ContextVar("scope", default=None)
 """The innermost callback or tool that the running code was called from."""
+
+ITEM: ContextVar[tuple[Scope | None, str]] = ContextVar("item", default=(None, ""))
+"""Inside `ctx.map`, the item that the running code works on. Equal calls of two items are two calls."""
 
 OPEN: set[Scope] = set()
 """The callbacks and tools of the user's that are running in this process."""
@@ -36,12 +42,14 @@ class Scope:
     _token: Token[Scope | None] | None = None
     _interrupt: BaseException | None = None
     """What one of its calls raised. `gather(return_exceptions=True)` or a thread may have swallowed it."""
-    surroundings: Surroundings | None = None
+    _surroundings: Surroundings | None = None
     unclaimed: dict[str, str] | None = None
     """The writes of its earlier entries that this one has not asked for again, by their keys."""
     earlier_writes = 0
-    maps = 0
-    """How many calls of `ctx.map` are under way."""
+    fans_out = False
+    """It has made calls from several tasks or threads."""
+    task: asyncio.Task[Any] | None = None
+    _queued, _queued_seconds = 0, 0.0
 
     def __init__(self, context: Any, name: str, function: Callable[..., Any] | None = None) -> None:
         self.context, self.name, self.function = context, name, function
@@ -70,8 +78,17 @@ class Scope:
 
     def calling(self, function: Callable[..., Any]) -> None:
         """A function of the user's is about to run in it."""
-        self.function, self.surroundings, self.threads_before = function, None, threading.enumerate()
+        self.function, self._surroundings, self.threads_before = function, None, threading.enumerate()
+        self.task = asyncio.current_task() if on_event_loop() else None
         OPEN.add(self)
+
+    def surroundings(self) -> Surroundings:
+        self._surroundings = self._surroundings or Surroundings(self.function, self.context)
+        return self._surroundings
+
+    def seconds_queued(self) -> float:
+        """For how long any of its calls has been waiting for a place or for money."""
+        return self._queued_seconds + (time.monotonic() if self._queued else 0)
 
     def cancel(self) -> None:
         self.cancelled = True
@@ -95,7 +112,8 @@ class Scope:
 
     def key(self, *request: object) -> str:
         """Asking for the same thing again, within one entry, is another call and gets another key."""
-        digest = _digest(self.name, canonical(request))
+        scope, item = ITEM.get()
+        digest = _digest(self.name + (item if scope is self else ""), canonical(request))
         return _digest(digest, str(next(self._counts.setdefault(digest, itertools.count(1)))))
 
     async def call(self, make: Callable[[], Awaitable[T]]) -> T:
@@ -126,6 +144,24 @@ class Scope:
         """A caller that only borrows the scope, as a tool's thread does, may be inside one of its calls."""
         if CURRENT.get() is self:
             await self.finish_calls()
+
+
+@contextlib.contextmanager
+def queueing() -> Iterator[None]:
+    """Time that a call spends behind other calls does not count against the limits of the tools around it."""
+    scopes, scope = [], CURRENT.get()
+    while scope and scope._token:
+        scopes.append(scope)
+        scope = None if scope._token.old_value is Token.MISSING else scope._token.old_value
+    for scope in scopes:
+        scope._queued_seconds -= 0 if scope._queued else time.monotonic()
+        scope._queued += 1
+    try:
+        yield
+    finally:
+        for scope in scopes:
+            scope._queued -= 1
+            scope._queued_seconds += 0 if scope._queued else time.monotonic()
 
 
 def _digest(*parts: str) -> str:

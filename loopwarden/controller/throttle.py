@@ -7,6 +7,8 @@ import threading
 from collections import deque
 from concurrent.futures import Future
 
+from loopwarden.controller.scope import queueing
+
 MAX_CONCURRENCY = 16
 """Unless the settings name another."""
 _REPLIES_TO_GROW = 50  # so that about one call in fifty is refused, when the provider is the bottleneck
@@ -33,7 +35,8 @@ class Throttle:
             turn: Future[None] = Future()
             self._queue.appendleft(turn) if first else self._queue.append(turn)
         try:
-            await asyncio.wrap_future(turn)
+            with queueing():
+                await asyncio.wrap_future(turn)
         except asyncio.CancelledError:
             if not turn.cancel():  # its place came at the same moment
                 self.leave()

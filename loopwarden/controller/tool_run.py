@@ -131,7 +131,9 @@ class ToolRun:
         returned = partial(self._returned, tool, context, paid)
         try:
             with Scope(run.context, self._identity, tool.handler) as scope:
-                value = await call_tool(tool, arguments, context, timeout, returned, scope.cancel)
+                value = await call_tool(
+                    tool, arguments, context, timeout, returned, scope.cancel, scope.seconds_queued
+                )
         except ToolError as error:
             self.error = error
             if paid:

@@ -167,7 +167,7 @@ class Failed(Event):
     error: str
     traceback: str = ""
     unusable: tuple[str, ...] = ()
-    """The keys of replies that the callback could not use. They are asked for again."""
+    """The keys of its unusable replies and failed children. They are tried again."""
 
 
 class Offered(Event):

@@ -10,7 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from decimal import Decimal
 
-from loopwarden.amounts import MONEY
+from loopwarden.amounts import MONEY, ZERO
 from loopwarden.errors import RunBusy, UsageError
 from loopwarden.journal.database import Transaction
 from loopwarden.journal.state import RunState
@@ -33,8 +33,8 @@ def holder(store: Store, run_id: str) -> str:
     return run_id
 
 
-def remainder(store: Store, run_id: str) -> Remainder:
-    """What is left of this run's budget. It raises if another run is spending that, or has spent it."""
+def remainder(store: Store, run_id: str, *, needed: bool = True) -> Remainder:
+    """What is left of this run's budget. It raises if another run is spending it, or none is left."""
     last, state = holder(store, run_id), RunState()
     seq = store.replay(last, {RUN_FOLD: state})
     who = f"run {run_id}" if last == run_id else f"run {last} has what run {run_id} had left, and"
@@ -43,9 +43,9 @@ def remainder(store: Store, run_id: str) -> Remainder:
     if store.run(last).live and not state.state.terminal:
         raise RunBusy(f"{who} is live; pause it, or continue with a budget of its own")
     left = MONEY.subtract(state.cap, (state.spent + state.held).of(state.policy.unit))
-    if left <= 0:
+    if left <= 0 and needed:
         raise UsageError(f"{who} spent its whole budget; to continue, give the new run one")
-    return Remainder(last, seq, left)
+    return Remainder(last, seq, max(left, ZERO))
 
 
 def take(store: Store, found: Remainder, taker: str) -> None:

@@ -115,6 +115,7 @@ class RunState:
     """The scope and the name of each write that the unfinished callback has started, by its key."""
     children: set[str] = field(default_factory=set)
     """The keys of the runs that this cycle has started."""
+    failed_children: set[str] = field(default_factory=set)
     paid_tools: set[str] = field(default_factory=set)
 
     def apply(self, entry: ev.Entry) -> None:
@@ -271,7 +272,7 @@ class RunState:
             self.attempts = self.failures = 0
             self.faults_since, self.waited = {}, 0.0
             self.replies, self.faults, self.tool_starts, self.tool_results = {}, {}, {}, {}
-            self.writes, self.children, self.paid_tools = {}, set(), set()
+            self.writes, self.children, self.failed_children, self.paid_tools = {}, set(), set(), set()
         elif event.to in PHASES and source in PHASES and source not in self.passed:
             self.passed.append(source)
             self.planned, self.failures, self.in_callback = self.step, 0, False
@@ -280,10 +281,7 @@ class RunState:
     def _wait(self, event: ev.Waiting, at: float) -> None:
         self.waiting, self.waiting_since = event, at
         self.must_cool &= event.reason is not Reason.BUDGET_COOLDOWN
-        # A callback that polls and then waits wants a new answer when it is entered again.
-        for key in [key for key, done in self.tool_results.items() if done.polling]:
-            del self.tool_results[key]
-            self.tool_starts.pop(key, None)
+        self._forget_polls()
         if event.until is not None:
             self.waited += max(0.0, event.until - at)
             return
@@ -298,12 +296,20 @@ class RunState:
     def _fail(self, event: ev.Failed, at: float) -> None:
         self.failing_since = self.failing_since if self.failures else at
         self.in_callback, self.failures = False, self.failures + 1
+        self._forget_polls()
         # A call that failed may work next time. For a write, a person is asked first.
         self.tool_results = {
             key: done for key, done in self.tool_results.items() if not (done.error and done.effect)
         }
         for key in event.unusable:
             self.replies.pop(key, None)
+        self.failed_children |= self.children.intersection(event.unusable)
+
+    def _forget_polls(self) -> None:
+        """A callback that polls wants a new answer when it is entered again."""
+        for key in [key for key, done in self.tool_results.items() if done.polling]:
+            del self.tool_results[key]
+            self.tool_starts.pop(key, None)
 
     def _carry(self, carried: Carried) -> None:
         self.improvement, self.outcome, self.content = carried.improvement, carried.outcome, carried.content

@@ -41,6 +41,7 @@ async def call_tool(
     timeout: float | None,
     late: Callable[[Any], None],
     on_cancel: Callable[[], None] = lambda: None,
+    seconds_excused: Callable[[], float] = lambda: 0.0,
 ) -> Any:
     """The tool's value. Whatever else it does is raised as a ToolError.
 
@@ -55,9 +56,18 @@ async def call_tool(
     if tool.context_parameter:
         arguments = {**arguments, tool.context_parameter: context}
     finished: list[Any] = []
-    limit = asyncio.timeout(timeout)
+    loop, limit, timer = asyncio.get_running_loop(), asyncio.timeout(None), None
+
+    def expire(deadline: float) -> None:
+        nonlocal timer
+        if (left := deadline + seconds_excused() - loop.time()) > 0:
+            timer = loop.call_later(max(left, 0.05), expire, deadline)
+        else:
+            limit.reschedule(loop.time())
+
     try:
         async with limit:
+            timer = loop.call_later(timeout, expire, loop.time() + timeout) if timeout else None
             handler = partial(tool.handler, **arguments)
             if tool.is_async:
                 value = _drained(await handler())
@@ -78,6 +88,9 @@ async def call_tool(
             detail = f"it passed its limit of {show_seconds(timeout or 0)}{running}{effect}"
             raise ToolError(detail, "timeout") from error
         raise ToolError(f"{type(error).__name__}: {error}", "exception") from error
+    finally:
+        if timer:
+            timer.cancel()
 
 
 def _drained(value: Any) -> Any:

@@ -8,6 +8,7 @@ from decimal import Decimal
 import pytest
 
 from loopwarden import Agent, Controller, State, ToolContext, UsageError, open_store, tool
+from loopwarden.models import Fault, ModelError
 from loopwarden.testing import ManualClock, ScriptedModel
 from tests.support.processes import until
 from tests.support.provider import Answer, Provider
@@ -233,3 +234,66 @@ def test_a_child_cannot_be_given_an_id_which_would_return_another_goals_answer(j
     controller.on_enter_plan(lambda ctx: judge.run(f"goal {ctx.cycle}", run_id="judge", parent=ctx))
     result = controller.run()
     assert (result.stop_reason, result.cost, "leave out run_id" in result.detail) == ("error", 0, True)
+
+
+@pytest.mark.parametrize("hook", ["on_open", "on_close"])
+def test_an_agent_that_a_hook_runs_is_under_the_cap(server, judge, hook):
+    controller = Controller(max_steps=1, **TO_THE_END)
+    getattr(controller, hook)(lambda: [judge.run(f"Plan {n}.") for n in range(20)])
+    assert Decimal("0.04") < controller.run().cost == server.bill <= Decimal("0.05")
+
+
+@pytest.mark.parametrize("how", ["pause", "cancel"])
+def test_an_agent_in_a_closing_hook_does_not_upset_a_pause_or_a_cancel(judge, how, home):
+    controller = Controller(home=home)
+    controller.on_enter_plan(lambda: getattr(controller, how)())
+    controller.on_close(lambda: judge.run("Sum up."))
+    assert controller.run().stop_reason == {"pause": "paused", "cancel": "cancelled"}[how]
+
+
+def test_a_refused_child_is_a_result_and_is_tried_again_if_that_fails_the_callback(home):
+    refusal = ModelError("against the policy", Fault.FATAL, billed=False)
+    child, reasons = Agent(ScriptedModel([refusal, "Done."]), []), []
+    controller = Controller(home=home, clock=ManualClock())
+
+    @controller.on_enter_evaluate
+    def evaluate():
+        reasons.append(child.run("Work.").stop_reason)
+        return 1 / (reasons[-1] == "completed") == 1
+
+    assert (controller.run().state, reasons) == (State.COMPLETE, ["error", "completed"])
+
+
+@pytest.mark.parametrize("kind", ["agent", "controller"])
+def test_a_continued_child_comes_back_although_it_has_spent_what_was_left(server, kind, home):
+    def make(**options):
+        if kind == "agent":
+            return Agent(server.model(), [], evaluate=lambda: False, stuck_threshold="unlimited", **options)
+        inner = Controller(home=home, **options)
+        inner.on_enter_plan(lambda ctx: ctx.spend("0.01"))
+        return inner
+
+    first = make(max_steps=1, **TO_THE_END)
+    source, children = (first.run("Work.") if kind == "agent" else first.run()).run_id, []
+    controller = Controller(home=home, max_steps=1)
+
+    @controller.on_enter_plan
+    def plan(ctx):
+        children.append(make(on_escalate="continue", cooldown=0, max_steps=99).continue_from(source))
+        ctx.ask("Go on?")
+
+    controller.run()
+    controller.approve()
+    assert (controller.run().stop_reason, children[0].stop_reason) == ("max_steps", "budget")
+    assert children[0] == children[1]
+
+
+def test_a_child_whose_evaluator_may_write_is_not_begun_again_unasked(monkeypatch):
+    monkeypatch.setattr("loopwarden.controller.replay._CATCH_UP", 0)
+    posts, clock = [], itertools.count()
+    child = Agent(ScriptedModel(itertools.repeat("A report.")), [], evaluate=lambda: not posts.append(1))
+    controller = Controller()
+    controller.on_enter_plan(lambda ctx: (child.run(f"It is {next(clock)}."), ctx.ask("Go on?")))
+    controller.run()
+    controller.approve()
+    assert (controller.run().stop_reason, posts) == ("unknown_outcome", [1])

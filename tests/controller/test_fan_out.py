@@ -11,7 +11,7 @@ from decimal import Decimal
 
 import pytest
 
-from loopwarden import Agent, State, UsageError, open_store
+from loopwarden import Agent, State, ToolContext, UsageError, open_store, tool
 from tests.controller.test_calls import once
 from tests.support.processes import until
 from tests.support.provider import Answer, Provider
@@ -257,3 +257,42 @@ def test_a_question_inside_map_parks_the_run_and_loses_no_call():
         assert controller.run().stop_reason == "escalation"
         controller.approve(budget=5)
         assert (controller.run().cost, server.count) == (server.bill, 12)
+
+
+def test_the_time_that_a_tools_call_spends_in_the_queue_is_not_the_tools():
+    async def script(seen):
+        await asyncio.sleep(1.2 if seen.number == 0 else 0)
+        return "done"
+
+    with Provider(script) as server:
+        model = server.model()
+
+        @tool(effect="read", timeout=1)
+        async def consult(call: ToolContext):
+            return await call.acall(model, "second")
+
+        async def plan(ctx):
+            return await asyncio.gather(ctx.acall(model, "first"), ctx.arun_tool(consult))
+
+        result = once(plan, max_concurrency=1, max_errors=1).run()
+    assert (result.state, result.cost) == (State.COMPLETE, server.bill)
+
+
+@pytest.mark.parametrize("inner", ["0.01", "0.30"])
+def test_a_hold_can_await_another_that_a_sibling_task_takes(inner, monkeypatch):
+    monkeypatch.setattr("loopwarden.controller.hold._NESTED_SECONDS", 0.1 if inner == "0.30" else 1000)
+    held = asyncio.Event()
+
+    async def plan(ctx):
+        async def sibling():
+            await held.wait()
+            async with ctx.reserve(inner) as hold:
+                hold.release()
+
+        task = asyncio.create_task(sibling())
+        async with ctx.reserve("0.30" if inner == "0.30" else "0.60") as hold:
+            held.set()
+            await task
+            hold.release()
+
+    assert once(plan, budget=1).run().state is State.COMPLETE

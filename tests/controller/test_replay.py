@@ -278,7 +278,7 @@ def test_a_denial_refuses_the_write_and_can_be_thought_over(effect, home):
 @pytest.mark.parametrize("fan_out", ["map", "gather"])
 def test_a_new_write_lets_the_others_catch_up_before_it_asks(fan_out, monkeypatch):
     monkeypatch.setattr(replay, "_CATCH_UP", 60)
-    monkeypatch.setattr(replay, "_CATCH_UP_IN_A_MAP", 60)
+    monkeypatch.setattr(replay, "_CATCH_UP_IN_A_FAN_OUT", 60)
     shipped, entries = [], []
     ship = tool(lambda number: shipped.append(number), name="ship")
 
