@@ -29,6 +29,7 @@ from loopwarden.journal import events as ev
 from loopwarden.messages import FINISHES, Message, ToolCall
 from loopwarden.models import HttpModel, Model, OutputError, Request
 from loopwarden.models.base import output_cap
+from loopwarden.models.http import variant_of
 from loopwarden.models.token_bounds import message_size, request_size
 from loopwarden.settings import DEFAULTS
 from loopwarden.text import brief, cut, encodable
@@ -58,7 +59,9 @@ async def call_model(
 
         wanted = Output.of(output)
         read, schema, system = wanted.read, wanted.schema, f"{system}\n\n{wanted.instructions}".strip()  # type: ignore[assignment]
-    key = run.scope.key(model.name, system, prompt, most)
+    key = run.scope.key(model.name, system, prompt, most, variant_of(model))
+    if f"{(in_format_2 := run.scope.key(model.name, system, prompt, most))}.0" in run.fold.replies:
+        key = in_format_2
     messages, whole = [Message("user", prompt)], WHOLE_REPLY
     for attempt in range(REPAIRS + 1):
         size = request_size(system, (), schema) + sum(map(message_size, messages))

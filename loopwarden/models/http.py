@@ -86,6 +86,7 @@ class HttpModel:
         if not isinstance(price, Price | None):
             raise UsageError("the price must be a Price, such as Price(3, 15) in dollars per million tokens")
         self._tariff = Tariff(provider, self._model, price, self._address, Terms.of(self._extra))
+        self._variant = base_url, thinking, dict(extra or {})
         self.assumed_free = self._tariff.assumed_free
         """It has no price, and counts as free because it is local."""
         self.unbounded = self._tariff.unbounded
@@ -210,3 +211,8 @@ def _finish(draft: Draft, request: Request) -> Finish:
     if request.tools and not draft.calls and leaks_call(draft.text, {tool.name for tool in request.tools}):
         return "markup"
     return "stop"
+
+
+def variant_of(model: object) -> object:
+    """What else than its name decides a model's replies: its address, its thinking and its extra fields."""
+    return model._variant if isinstance(model, HttpModel) else None

@@ -21,6 +21,7 @@ from loopwarden.journal import Reason, Store
 from loopwarden.testing import ManualClock, ScriptedModel
 from loopwarden.testing.machine import _Journal
 from tests.controller.test_calls import once
+from tests.support.provider import Provider
 
 
 @pytest.fixture(autouse=True)
@@ -202,6 +203,18 @@ def test_model_calls_that_differ_in_anything_get_their_own_replies(calls):
 
     controller = once(plan)
     assert (to_the_end(controller)[0].state, controller.context.plan) == (State.COMPLETE, "second")
+
+
+def test_two_models_of_one_name_get_their_own_replies():
+    with Provider(lambda seen: str(seen.body["temperature"])) as server:
+        temperatures = iter([0, 1])
+
+        def plan(ctx):
+            reply = ctx.call(server.model(extra={"temperature": next(temperatures)}), "Write.")
+            return ctx.ask("Go on?") and reply
+
+        controller = once(plan)
+        assert (to_the_end(controller)[0].state, controller.context.plan) == (State.COMPLETE, "1")
 
 
 def test_a_write_is_on_disk_before_it_runs(home):

@@ -15,7 +15,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, StateGraph
 from langgraph.types import Command
 
-from loopwarden import Agent, BudgetEnforcer, UsageError, open_store
+from loopwarden import Agent, BudgetEnforcer, Controller, UsageError, open_store
 from loopwarden.guards import BudgetExceeded, LoopDetected
 from loopwarden.integrations.langchain import GuardHandler, GuardMiddleware, from_langchain
 from loopwarden.testing import ScriptedModel
@@ -277,3 +277,15 @@ def test_an_ollama_cloud_model_does_not_count_as_free(options):
     assert run(model="gpt-oss:20b")["loopwarden"]["stop_reason"] == "completed"
     with pytest.raises(UsageError, match="no price is known"):
         run(**options)
+
+
+@both_ways
+@pytest.mark.parametrize(("on_escalate", "reason"), [("ask", "escalation"), ("continue", "budget")])
+def test_an_agent_that_a_callback_invokes_is_under_that_runs_cap(awaited, on_escalate, reason, home):
+    with Provider(working, price=(10, 100)) as server:
+        agent = create_agent(chat(server), [search], middleware=[GuardMiddleware(price=(10, 100))])
+        controller = Controller("0.5", on_escalate=on_escalate, cooldown=0, home=home)
+        controller.on_enter_plan(lambda: agent.ainvoke(ASK) if awaited else agent.invoke(ASK))
+        result = controller.run()
+    assert (result.stop_reason, result.cost) == (reason, server.bill)
+    assert Decimal("0.3") < server.bill <= Decimal("0.5")
