@@ -3,6 +3,8 @@
 It borrows the user's objects, which the sandbox shows read-only. It has its own refs, index and settings, no
 hooks and no remote's address. Once a command has had it, we never run git on it again, since its settings
 could name a program. For the same reason it is kept beside the copy, where no shell's prompt will find it.
+
+If the user's objects hold a version of a private file, it borrows none. It gets a pack of all the others.
 """
 
 from __future__ import annotations
@@ -10,7 +12,9 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-from collections.abc import Collection
+import zlib
+from collections.abc import Callable, Collection, Set
+from functools import partial
 from pathlib import Path
 
 from loopwarden.processes import remove_tree
@@ -27,6 +31,7 @@ _SETTINGS = {
 """The user's settings that it takes over, each with its default."""
 
 Mounts = dict[Path, Path]
+Git = Callable[..., str]
 
 
 def own_repository(root: Path, head: str, folder: Path, private: Collection[str]) -> tuple[Mounts, Mounts]:
@@ -39,11 +44,17 @@ def own_repository(root: Path, head: str, folder: Path, private: Collection[str]
     ]
     sources = [user.place("objects"), *(root / each for each in lenders)]
     borrowed = {_SHOWN_AT / f"objects-{number}": source for number, source in enumerate(sources)}
+    borrows_none = folder.with_name("git-borrows-none")  # outside it, where no command can change it
     if not folder.exists():
         remove_tree(draft := folder.with_suffix(".new"))
-        _make(user, top, head, draft, sources, private)
-        (draft / "objects/info/alternates").write_text("".join(f"{place}\n" for place in borrowed))
+        git = _make(user, top, head, draft, sources, private)
+        if secret := _private_objects(user, private):
+            _pack_without(git, draft, secret)
+            borrows_none.touch()
+        alternates = "" if borrows_none.exists() else "".join(f"{place}\n" for place in borrowed)
+        (draft / "objects/info/alternates").write_text(alternates)
         draft.rename(folder)
+    borrowed = {} if borrows_none.exists() else borrowed
     if top == root or (top / ".git").is_dir():
         return borrowed, {top / ".git": folder}
     # A subfolder of a linked worktree, whose `.git` is a file. Only a file can be shown in its place.
@@ -53,12 +64,12 @@ def own_repository(root: Path, head: str, folder: Path, private: Collection[str]
 
 def _make(
     user: Repository, top: Path, head: str, folder: Path, objects: list[Path], private: Collection[str]
-) -> None:
+) -> Git:
+    """Returns the way to run git on it."""
     env = {"GIT_DIR": str(folder), "GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
     env["GIT_DEFAULT_REF_FORMAT"] = "files"
 
-    def git(*arguments: str, feed: Collection[str] = ()) -> str:
-        return user.run("-C", str(top), *arguments, feed=feed, env=env | {"GIT_WORK_TREE": str(top)})
+    git = partial(user.run, "-C", str(top), env=env | {"GIT_WORK_TREE": str(top)})
 
     hashing = user.ask("rev-parse", "--show-object-format")
     user.run("init", "--bare", "--template=", f"--object-format={hashing}", env=env)
@@ -78,13 +89,58 @@ def _make(
     branch = user.ask("symbolic-ref", "HEAD")
     (folder / "HEAD").write_bytes(os.fsencode(f"ref: {branch}\n" if branch else f"{head}\n"))
     if not user.commit_named(head):
-        return
+        return git
     git("update-ref", "HEAD", head)
     git("read-tree", head)
     # What the copy lacks must not seem deleted: files beside it, private ones and those of a sparse checkout.
+    # Nor must a file seem changed because a filter of the user's, such as Git LFS, stores it in another form.
     prefix = user.ask("rev-parse", "--show-prefix")
+    has_filters = user.ask("config", "--get-regexp", r"^filter\.")
+    filtered = user.paths("ls-files", "--", ".", ":(exclude,attr:!filter)") if has_filters else []
     sparse = (row[2:] for row in user.paths("ls-files", "-t") if row.startswith("S "))
-    absent = {prefix + path for path in (*private, *sparse)}
+    absent = {prefix + path for path in (*private, *sparse, *filtered)}
     tracked = git("ls-files", "-z").split("\0")[:-1]
     if skipped := [path for path in tracked if path in absent or not path.startswith(prefix)]:
         git("update-index", "--skip-worktree", "-z", "--stdin", feed=skipped)
+    return git
+
+
+def _private_objects(user: Repository, private: Collection[str]) -> set[str]:
+    """The ids of what the private files hold, or have held, as far as the user's repository has them."""
+    if not private:
+        return set()
+    paths = [f":(literal){path}" for path in private]
+    log = (
+        "log",
+        "--all",
+        "--full-history",
+        "--root",
+        "-m",
+        "--raw",
+        "--no-abbrev",
+        "--no-renames",
+        "--format=",
+    )
+    found = {row.split()[3] for row in user.ask(*log, "--", *paths).splitlines() if row.startswith(":")}
+    if files := [path for path in private if (user.root / path).is_file()]:  # as a dropped stash may have
+        found.update(user.ask("hash-object", "--no-filters", "--", *files).split())
+    stored = user.run("cat-file", "--batch-check", feed=found, end=b"\n").splitlines()
+    if not (found := {row.split()[0] for row in stored if " blob " in row and not row.endswith(" 0")}):
+        return found
+    # A .env is often a plain copy of .env.example.
+    public = user.paths("ls-files", "--stage", "--", ":/", *(f":(exclude,literal){path}" for path in private))
+    return found - {row.split()[1] for row in public}
+
+
+def _pack_without(git: Git, folder: Path, secret: Set[str]) -> None:
+    """Copy the history, and have git show a note in place of each of these objects."""
+    listed = git("rev-list", "--objects", "--all", "--missing=allow-any").split("\n")[:-1]
+    others = [row for row in listed if row.partition(" ")[0] not in secret]
+    git("pack-objects", "--quiet", "--window=0", str(folder / "objects/pack/pack"), feed=others, end=b"\n")
+    (folder / "objects/info/alternates").unlink()
+    note = git("hash-object", "-w", "--stdin", feed=["(This file is private.)"], end=b"\n").strip()
+    for name in secret:
+        # Git commits a tree only if some object has each of its ids, whatever is shown in its place.
+        (stub := folder / "objects" / name[:2] / name[2:]).parent.mkdir(exist_ok=True)
+        stub.write_bytes(zlib.compress(b"blob 0\0"))
+        git("update-ref", f"refs/replace/{name}", note)

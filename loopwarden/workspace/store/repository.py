@@ -25,15 +25,21 @@ class Repository:
     def __init__(self, root: Path) -> None:
         self.root = root
 
-    def run(self, *arguments: str, feed: Iterable[str] = (), env: Mapping[str, str] | None = None) -> str:
-        """The output. `feed` is the input, with a NUL after each item."""
+    def run(
+        self,
+        *arguments: str,
+        feed: Iterable[str] = (),
+        end: bytes = b"\0",
+        env: Mapping[str, str] | None = None,
+    ) -> str:
+        """The output. `feed` is the input, with `end` after each item."""
         ours = {name: value for name, value in os.environ.items() if not _OTHER_REPOSITORY.match(name)}
         done = subprocess.run(
             [program("git", self.root) or "git", "-c", "core.fsmonitor=", *arguments],
             cwd=self.root,
             env={**ours, **(env or {})},
             capture_output=True,
-            input=b"".join(os.fsencode(item) + b"\0" for item in feed),
+            input=b"".join(os.fsencode(item) + end for item in feed),
         )
         if done.returncode:
             said = " ".join(os.fsdecode(done.stderr).split()) or f"status {done.returncode}"

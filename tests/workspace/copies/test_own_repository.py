@@ -1,0 +1,53 @@
+"""The copy's git: what it shows of the user's history, and what it leaves alone."""
+
+import pytest
+
+from tests.workspace.copies.test_private import commands
+from tests.workspace.jobs import fill, git, repository
+
+pytestmark = pytest.mark.usefixtures("bubblewrap")
+LOOK = "git log --all -p; git show HEAD:.env; git cat-file --batch-all-objects --batch | tr -d '\\000'"
+WORK = (
+    "echo new > a; git stash -q && git stash pop -q && git commit -qam Mine && git gc -q && git show --stat"
+)
+
+
+@pytest.mark.parametrize("how", ["tracked", "tracked once", "stashed once"])
+def test_no_version_of_a_private_file_is_in_the_copys_history(folder, how):
+    repository(folder, {"a": "old"})
+    fill(folder, {".env": "KEY=s3cret-one\n"})
+    if how == "stashed once":
+        git(folder, "stash", "--include-untracked")
+        git(folder, "stash", "pop")
+    else:
+        git(folder, "add", "--force", ".env")
+        git(folder, "commit", "-m", "Add a key")
+        fill(folder, {".env": "KEY=s3cret-two\n"})
+        git(folder, "rm", "--cached", "--force", ".env") if how == "tracked once" else git(
+            folder, "add", ".env"
+        )
+        git(folder, "commit", "-m", "Change it")
+    _, (seen, worked) = commands(folder, LOOK, WORK)
+    assert ("s3cret" in seen, "+old" in seen) == (False, True)
+    assert ("Mine" in worked, "1 file changed" in worked) == (True, True)
+    assert ((folder / "a").read_text(), "s3cret" in (folder / ".env").read_text()) == ("new\n", True)
+
+
+def test_a_public_file_stays_readable_though_a_private_one_is_a_copy_of_it(folder):
+    repository(folder, {".env.example": "KEY=fill-me-in\n", ".gitignore": ".env"})
+    fill(folder, {".env": "KEY=fill-me-in\n"})
+    assert "fill-me-in" in commands(folder, "git show HEAD:.env.example")[1][0]
+
+
+def test_the_workers_git_does_not_write_the_stored_form_of_a_filtered_file(folder):
+    repository(folder, {"a": "old"})
+    git(folder, "config", "filter.coded.clean", "base64")
+    git(folder, "config", "filter.coded.smudge", "base64 --decode")
+    fill(folder, {".gitattributes": "*.dat filter=coded\n", "model.dat": "real content\n"})
+    git(folder, "add", ".")
+    git(folder, "commit", "-m", "Add a model")
+    _, (status, _) = commands(
+        folder, "git status --short", "git checkout -- .; git reset --hard; echo new > a"
+    )
+    assert "model.dat" not in status
+    assert ((folder / "model.dat").read_text(), (folder / "a").read_text()) == ("real content\n", "new\n")
