@@ -11,6 +11,7 @@ from loopwarden.controller.scope import queueing
 
 MAX_CONCURRENCY = 16
 """Unless the settings name another."""
+_SPARE = 8  # so that one refusal of a lone call does not leave the next fan-out a single place
 _REPLIES_TO_GROW = 50  # so that about one call in fifty is refused, when the provider is the bottleneck
 
 
@@ -48,9 +49,9 @@ class Throttle:
             self._admit()
 
     def refused(self) -> None:
-        """The provider has too many of our calls. Places that nobody was using go too."""
+        """The provider has too many of our calls. Most places that nobody was using go too."""
         with self._lock:
-            self._places = max(1, min(self._places, max(self._taken, self._places // 2)) - 1)
+            self._places = max(1, min(self._places, max(self._taken, _SPARE)) - 1)
             self._replies = 0
 
     def replied(self) -> None:

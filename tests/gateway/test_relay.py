@@ -1,6 +1,7 @@
 import asyncio
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import httpx
@@ -11,6 +12,7 @@ from loopwarden import State
 from loopwarden.journal import Reason
 from loopwarden.journal import events as ev
 from loopwarden.testing import ManualClock
+from tests.controller.test_fan_out import Narrow
 from tests.gateway.programs import FORMATS, Served, ask, body, client, held_until, post, stream
 from tests.support import provider
 from tests.support.provider import KEY, KEYS, Answer, Provider
@@ -295,3 +297,15 @@ def test_a_stream_that_fails_before_any_output_is_retried_unseen_and_for_nothing
     with Provider([Answer(body=[opening, wire.error(529, "Overloaded")]), "Hi there"]) as server:
         run = Served(server, lambda serving: ask(client(serving, format), format, stream=True)).run()
     assert (run.value, run.result.cost) == ("Hi there", server.requests[1].cost)
+
+
+@pytest.mark.parametrize(("limit", "places"), [(2, 99), (None, 3)], ids=["the user's", "after a 429"])
+def test_a_programs_calls_in_flight_are_limited(limit, places):
+    def program(serving):
+        with ThreadPoolExecutor(8) as pool:
+            return set(pool.map(lambda _: post(serving, "chat", body("chat")).status_code, range(24)))
+
+    with Provider(script := Narrow(places, seconds=0.05)) as server:
+        run = Served(server, program, settings={"max_concurrency": limit}).run()
+    assert (run.value, run.result.cost) == ({200}, server.bill)
+    assert (script.peak <= (limit or places), script.refused <= (0 if limit else 12)) == (True, True)
