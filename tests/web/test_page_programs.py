@@ -78,15 +78,16 @@ def test_show_names_each_conversation_of_a_program(shared, relayed):
 
 
 @pytest.mark.slow
-def test_a_wrapped_command_warns_that_it_will_start_again_and_is_approved_on_the_page(page, shared, tmp_path):
+def test_a_wrapped_command_is_run_again_only_once_that_is_approved_on_the_page(page, shared, tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
-    with Provider(["5"], price=(0, 10_000)) as server:
+    with Provider([Answer(status=402), "5"], price=(0, 10_000)) as server:
         money = ["--budget", "0.1", "--max-output-tokens", "10"]
         flags = ["--run-id", "wrapped", "--home", shared.home, *money, *server.flags()]
         assert cli("wrap", *flags, "--", sys.executable, "program.py", cwd=tmp_path).returncode == 4
         assert "loopwarden resume wrapped" in cli("show", "wrapped", "--home", shared.home).stdout
         visit(page, shared, "wrapped")
-        expect(region(page, "Question")).to_contain_text("runs it again from its start")
+        press(page, "Resume")
+        expect(region(page, "Question")).to_contain_text("Run it again from its start")
         press(page, "Approve")
         expect(standing(page)).to_have_text("Complete")
     expect(parts(opened(page, 1), "Reply")).to_contain_text(f"5charged {show_dollars(server.bill)}")
