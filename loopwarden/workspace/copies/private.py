@@ -26,7 +26,7 @@ from loopwarden.workspace.store.listing import Listing
 from loopwarden.workspace.store.merging import merge
 from loopwarden.workspace.store.outputs import output_files
 from loopwarden.workspace.store.project import Project
-from loopwarden.workspace.store.writing import apply
+from loopwarden.workspace.store.writing import apply, side_by_side
 
 _RESTARTED = "The machine restarted, and your last changes to the files were lost. Look at them again."
 
@@ -70,13 +70,17 @@ class PrivateCopy(Copy):
     def clear(self) -> None:
         """What no snapshot holds stays, such as ignored files that the run made."""
         self._made.unlink(missing_ok=True)
-        files = self.folder.scan(unlock=True).files
-        for path in files:
+        folders: dict[str, list[str]] = {}
+        for path in self.folder.scan(unlock=True).files:
+            folders.setdefault(os.path.dirname(path), []).append(path)
+
+        def empty(folder: str) -> None:
             with contextlib.suppress(OSError):
-                os.unlink(f"{self.folder.path}/{path}")
-        for folder in sorted({os.path.dirname(path) for path in files} - {""}):
-            with contextlib.suppress(OSError):
-                os.removedirs(self.folder.path / folder)
+                for path in folders[folder]:
+                    os.unlink(f"{self.folder.path}/{path}")
+                os.removedirs(self.folder.path / folder)  # the run's own folder is never empty
+
+        side_by_side(empty, list(folders))
         if hasattr(self, "commands"):
             self.commands.drop_scratch()
 

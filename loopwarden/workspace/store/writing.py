@@ -12,14 +12,17 @@ import os
 import shutil
 import stat
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from typing import TypeVar
 
 from loopwarden.text import encodable
 from loopwarden.workspace.store.folder import Folder
 from loopwarden.workspace.store.layout import PARTIAL, lineage
 from loopwarden.workspace.store.replacing import remove_if, replace_if
 from loopwarden.workspace.store.snapshots import Change
+
+T = TypeVar("T")
 
 _BATCH = 64
 _THREADS = 16
@@ -178,19 +181,21 @@ def _install(folder: Folder, changes: list[Change]) -> Iterator[str]:
 
 
 def _sync(handles: list[int]) -> None:
-    """Flush these files side by side. An executor would refuse once the main thread has ended."""
+    side_by_side(os.fsync, handles)
+
+
+def side_by_side(function: Callable[[T], object], items: Sequence[T]) -> None:
+    """For calls that mostly wait for the disk. An executor would refuse once the main thread has ended."""
     errors: list[OSError] = []
 
-    def sync(share: list[int]) -> None:
+    def work(share: Sequence[T]) -> None:
         try:
-            for handle in share:
-                os.fsync(handle)
+            for item in share:
+                function(item)
         except OSError as error:
             errors.append(error)
 
-    threads = [
-        threading.Thread(target=sync, args=[handles[n::_THREADS]]) for n in range(len(handles))[:_THREADS]
-    ]
+    threads = [threading.Thread(target=work, args=[items[n::_THREADS]]) for n in range(len(items))[:_THREADS]]
     for thread in threads:
         thread.start()
     for thread in threads:
