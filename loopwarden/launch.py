@@ -186,6 +186,13 @@ def cancel(run_id: str, *, home: Home | None = None, force: bool = False) -> Res
     settings = Settings().updated({**spec.settings, "mcp": (), "otel": False})
     if settings.agent:
         return build(settings, home=store).cancel(run_id)
+    if not settings.workspace:  # it may have been given in code, and its work must still be handed over
+        from loopwarden.workspace.record import opening
+
+        if opened := opening(store, run_id):
+            job = {"workspace": opened.folder, "until": opened.until, "score": opened.score}
+            way = {"maximize" if opened.maximize else "minimize": bool(opened.score)}
+            settings = settings.updated({**job, **way})
     return cancel_with(Parts(store, settings, _extensions(settings)), run_id)
 
 

@@ -84,7 +84,7 @@ def show(
         *((unread, brief(said.text, 300)) for said in store.inbox.waiting(run_id)),
         ("totals", totals(result)),
         ("score", achieved not in why and achieved),
-        ("hand-over", result.handover),
+        ("hand-over", history and history.handover(result.handover)),
         ("copy", own and (own / "copy").exists() and own / "copy"),
         ("layers", own and (own / "layers").exists() and own / "layers"),
         ("guards", ", ".join(result.guards_hit)),

@@ -87,6 +87,8 @@ def _when_served(store: Store, run_id: str) -> RunInfo:
 def _tell(store: Store, info: RunInfo, what: str, as_json: bool, home: str | None) -> None:
     if as_json:
         say_json(info.to_dict())
+    if info.result.handover and not info.live and not info.answer:
+        note(info.result.handover)
     note(f"{what}; run {info.run_id} is {info.status}")
     if info.live:
         return

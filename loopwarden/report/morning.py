@@ -67,7 +67,7 @@ def _summary(info: RunInfo, history: History | None) -> str:
         "Goal": info.goal,
         "Outcome": "its process ended without a word" if info.status == "interrupted" else why,
         "Folder": history and history.opened.folder,
-        "Hand-over": not (history and history.progress.unfinished) and result.handover,
+        "Hand-over": history and history.handover(result.handover),
         "Check": history and history.opened.until,
         "Score": history and history.opened.score,
         "Time": f"{show_seconds(max(0, info.updated - info.created))}, from {started}",
@@ -96,6 +96,9 @@ def _answer(info: RunInfo, history: History | None) -> Iterator[str]:
 
 def _folder(info: RunInfo, history: History, home: str | None) -> Iterator[str]:
     """What to do if the run could not bring its result there."""
+    if (delivered := history.progress.delivered) and delivered.whole:
+        yield "Some of the run's `--keep` files are not in the folder. This gets one, even after a prune:"
+        yield block(f"loopwarden restore {_run(info, home)} --snapshot {delivered.whole[:12]} --path FILE")
     if history.is_unfinished and not info.live:
         unfinished = history.progress.unfinished
         why = f": {inline(unfinished.why, 500)}" if unfinished else ""
@@ -280,9 +283,14 @@ def _undoing(history: History, run: str) -> str:
     progress = history.progress
     if not (history.opened.in_place or progress.delivering):
         return ""
+    if history.snapshots.last_run not in (None, history.run_id):  # it would undo that run's work too
+        return ""
     edited = progress.delivered and progress.delivered.folder not in ("", progress.result)
     if progress.delivering and (
-        edited or history.opened.found or any(each.by == "user" for each in history.versions)
+        edited
+        or history.opened.found
+        or history.opened.rules.keep
+        or any(each.by == "user" for each in history.versions)
     ):
         before = progress.delivering.before[:12]
         return f"loopwarden restore {run} --snapshot {before}    # to undo the hand-over"

@@ -113,6 +113,8 @@ class Delivered:
     branch: str = ""
     tip: str = ""
     """The commit that the branch was left at."""
+    whole: str = ""
+    """The result with its `--keep` files, if the project lacks some of those."""
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,11 @@ class Origin:
         if not snapshots.has(history.seen(step)):
             raise UsageError(f"the folder of step {step} is not in {snapshots.path}; it may have been pruned")
 
+    def files(self) -> Collection[str]:
+        """Those of its result."""
+        tree = self._history and self._history.progress.result
+        return self._snapshots.file_sizes(tree) if tree and self._snapshots.has(tree) else ()
+
     def starting_from(self, now: str, layout: Layout) -> str:
         """The version to start from, if the project is `now`."""
         history, snapshots = self._history, self._snapshots
@@ -54,9 +59,11 @@ class Origin:
         elif history.opened.in_place or not snapshots.has(history.progress.result):
             return now
         else:  # its work may have gone to a branch, and not to the project
-            wanted = merge(
-                snapshots, history.progress.versions.shared.work, history.progress.result, now
-            ).tree
+            result = history.progress.result
+            wanted, lost = merge(snapshots, history.progress.versions.shared.work, result, now)
+            if lost:
+                way_back = restore_command(self._store, self._source, result)
+                log(logging.WARNING, "your_edits_replace_the_runs", files=listed(lost), to_get_it=way_back)
         changed = snapshots.paths(now, wanted)
         return snapshots.mix(
             now, wanted, {each for each in changed if layout.is_work(each) and not layout.private(each)}

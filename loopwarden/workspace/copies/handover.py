@@ -12,12 +12,14 @@ from loopwarden.errors import UsageError
 from loopwarden.text import encodable
 from loopwarden.workspace.blocking import blocking
 from loopwarden.workspace.copies.copy import Copy
+from loopwarden.workspace.copies.objections import discarded, elsewhere
 from loopwarden.workspace.progress import Stage
 from loopwarden.workspace.record import Delivered, Delivering
 from loopwarden.workspace.store.folder import Contents
 from loopwarden.workspace.store.git import WorkspaceError
 from loopwarden.workspace.store.project import Delivery
 from loopwarden.workspace.versions.commits import update_branch
+from loopwarden.workspace.versions.history import required
 from loopwarden.workspace.wording import listed
 
 
@@ -37,11 +39,13 @@ class HandOver:
             done = await blocking(self._to_branch, branch)
         else:
             done = await self._to_folder()
-        left = {*self._ignored, *await blocking(self._snapshots.paths, done.kept, self._result.kept)}
-        if left:
+        notes = await blocking(self._snapshots.paths, done.kept, self._result.kept)
+        if left := {*self._ignored, *notes}:
             where = f"They stay in {self._copy.folder.path}."
             more = f"The run also changed paths that are not handed over: {listed(left)}. {where}"
             done = replace(done, text=f"{done.text} {more}")
+        if notes:
+            done = replace(done, whole=await blocking(self._snapshots.joined, *self._result))
         self._copy.note(done)
         await self._ctx.commit()
 
@@ -50,9 +54,11 @@ class HandOver:
         with contextlib.ExitStack() as stack:
             folder = await blocking(stack.enter_context, self._copy.project.turn())
             delivery = await blocking(Delivery, folder, self._shared, self._result)
-            if delivery.conflicts and not begun:
-                how = "so the folder was left as it is"
-                return await blocking(self._diverted, self._nothing, delivery.conflicts, how)
+            if not begun and (why := await blocking(self._objection, delivery)):
+                why += ", so the folder was left as it is"
+                return await blocking(
+                    self._diverted, replace(self._nothing, conflicts=delivery.conflicts), why
+                )
             if not (begun or delivery.changes_nothing):
                 self._copy.note(Delivering(*self._result, before=delivery.before))
                 await self._ctx.commit()
@@ -60,10 +66,19 @@ class HandOver:
             shared = await blocking(self._write, delivery)
         done = replace(self._nothing, shared=shared.work, kept=shared.kept, folder=delivery.after)
         if delivery.conflicts:  # the user saved them while we wrote the others
-            return await blocking(
-                self._diverted, done, delivery.conflicts, "and the folder got only the rest"
-            )
-        return replace(done, text=self._merged(delivery.after))
+            why = f"{_conflicting(delivery)}, and the folder got only the rest"
+            return await blocking(self._diverted, replace(done, conflicts=delivery.conflicts), why)
+        return replace(done, text=self._merged(done))
+
+    def _objection(self, delivery: Delivery) -> str:
+        assert self._ctx.store
+        if self._result != self._shared and (where := elsewhere(self._copy.layout)):
+            return f"your repository is {where}"
+        if delivery.conflicts:
+            return _conflicting(delivery)
+        if lost := discarded(required(self._ctx.store, self._ctx.run_id), self._shared, self._result):
+            return f"the work drops your uncommitted changes to {listed(lost)}"
+        return ""
 
     def _write(self, delivery: Delivery) -> Contents:
         """A snapshot lacks empty folders, and modes that keep others out. Those that are new are added."""
@@ -81,9 +96,11 @@ class HandOver:
                     place.mkdir(parents=True)
         return shared
 
-    def _merged(self, folder: str) -> str:
-        opened, result = self._copy.opened, self._result.work
+    def _merged(self, done: Delivered) -> str:
+        opened, result, folder = self._copy.opened, self._result.work, done.folder
         if result == (opened.found or opened.tree):
+            if done.kept != opened.kept:
+                return "The folder has the run's --keep files. It has no other change to hand over."
             return "The run has no change to hand over."
         if not (opened.until or opened.score):
             return (
@@ -102,13 +119,11 @@ class HandOver:
             return replace(done, text="The run has no change to commit, and the folder was left alone.")
         return replace(done, text=f"{done.text} The folder was left alone.")
 
-    def _diverted(self, done: Delivered, conflicts: list[str], how: str) -> Delivered:
+    def _diverted(self, done: Delivered, why: str) -> Delivered:
         with contextlib.suppress(UsageError, WorkspaceError):  # as when there is no repository
             done = self._on_branch(done, f"loopwarden/{self._ctx.run_id}")
-        where = done.text or self._in_patch()
-        text = f"The work conflicts with your edits to {listed(conflicts)}, {how}. {where}"
-        self._ctx.remark("the work conflicts with your edits")
-        return replace(done, text=text, conflicts=conflicts)
+        self._ctx.remark(why)
+        return replace(done, text=f"{why[0].upper()}{why[1:]}. {done.text or self._in_patch()}")
 
     def _on_branch(self, done: Delivered, name: str) -> Delivered:
         assert self._ctx.store
@@ -126,3 +141,7 @@ class HandOver:
         file = folder / f"{self._copy.own.name}.patch"
         file.write_bytes(patch.encode(errors="surrogateescape"))
         return f"The work is in the patch {file}."
+
+
+def _conflicting(delivery: Delivery) -> str:
+    return f"the work conflicts with your edits to {listed(delivery.conflicts)}"

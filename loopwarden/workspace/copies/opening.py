@@ -93,7 +93,13 @@ def _begin(
         if origin and start.in_place:
             origin.rewind(options.keep, should_stop)  # first, as it may bring back an older .gitignore
         layout = survey(
-            root, start.home, start.trusted_files, start.private_files, options.keep, options.protect
+            root,
+            start.home,
+            start.trusted_files,
+            start.private_files,
+            options.keep,
+            options.protect,
+            origin.files() if origin else (),
         )
         rules, folder = layout.rules, (project := Project(layout)).folder()
         listing = folder.scan(unlock=True)

@@ -15,6 +15,7 @@ from loopwarden.workspace.blocking import blocking
 from loopwarden.workspace.copies.copy import Copy, Terms
 from loopwarden.workspace.copies.handover import HandOver
 from loopwarden.workspace.copies.ignored import Ignored
+from loopwarden.workspace.copies.objections import elsewhere
 from loopwarden.workspace.copies.outer import outer_repository
 from loopwarden.workspace.copies.own_repository import own_repository
 from loopwarden.workspace.progress import Progress, Stage
@@ -25,7 +26,8 @@ from loopwarden.workspace.store.layout import CONFIG, holds_secrets
 from loopwarden.workspace.store.listing import Listing
 from loopwarden.workspace.store.merging import merge
 from loopwarden.workspace.store.outputs import output_files
-from loopwarden.workspace.store.project import Project
+from loopwarden.workspace.store.project import Project, kept_files
+from loopwarden.workspace.store.repository import Repository
 from loopwarden.workspace.store.writing import apply, side_by_side
 
 _RESTARTED = "The machine restarted, and your last changes to the files were lost. Look at them again."
@@ -65,7 +67,8 @@ class PrivateCopy(Copy):
             await self.move(edits)
 
     async def hand_over(self) -> None:
-        await self._deliver(Contents(self.progress.result, await blocking(self.folder.take_kept)))
+        kept = await blocking(kept_files, self.folder, self.progress.versions.shared)
+        await self._deliver(Contents(self.progress.result, kept))
 
     def clear(self) -> None:
         """What no snapshot holds stays, such as ignored files that the run made."""
@@ -137,13 +140,20 @@ class PrivateCopy(Copy):
             top=top,
         )
 
+    def _without_secrets(self, since: str, now: str) -> str:
+        added = (each.path for each in self.snapshots.changes(since, now) if each.status == "A")
+        if secrets := set(filter(holds_secrets, added)):
+            secrets.difference_update(Repository(self.project.root).paths("ls-files"))
+        return self.snapshots.mix(now, since, secrets)
+
     def _merge_edits(self, should_stop: ShouldStop) -> Changed | None:
         snapshots, versions = self.snapshots, self.progress.versions
+        if where := elsewhere(self.layout):
+            log(logging.WARNING, "your_edits_not_taken_up", why=f"your repository is {where}")
+            return None
         with self.project.turn(should_stop) as project:
             work, kept = self._read_edits(project, versions.shared.work, should_stop), project.take_kept()
-        added = (each.path for each in snapshots.changes(versions.shared.work, work) if each.status == "A")
-        secrets = {path for path in added if holds_secrets(path)}
-        work = snapshots.mix(work, versions.shared.work, secrets)
+        work, kept = map(self._without_secrets, versions.shared, (work, kept))
         notes = merge(snapshots, versions.shared.kept, own := self.folder.take_kept(), kept, union=True)
         apply(
             self.folder,

@@ -41,7 +41,7 @@ class Folder:
         self._work = Index(snapshots, path, indexes / "index")
         self._kept_index = indexes / "index-of-kept"
         self._lister, self._excluded = Lister(str(path), layout.classify), layout.excluded
-        self._is_large = False
+        self._is_large = self._is_tidy = False
 
     def scan(self, *, unlock: bool = False, each_folder: Callable[[str], None] = lambda _: None) -> Listing:
         """Walk the folder, following no link. `each_folder` is called before each one is read.
@@ -97,6 +97,12 @@ class Folder:
     def drop_bytecode(self) -> None:
         """Snapshots do not hold it, so it may be stale after a revert, or planted in place of a test."""
         self.remove(self.scan().bytecode)
+
+    def drop_partial_files(self) -> None:
+        """Only a process that was killed leaves any, so once is enough."""
+        if not self._is_tidy:
+            self.remove(self.scan().partial)
+            self._is_tidy = True
 
     def set_aside(self, path: str, *, large: bool = False) -> None:
         """Move a path to the store. It must leave the folder, and no snapshot has a copy of it."""

@@ -55,6 +55,8 @@ class Rules:
     """The patterns of the notes and logs that no revert touches."""
     head: str = ""
     """The commit that the user's repository was at."""
+    branch: str | None = None
+    """The one that was checked out there, or "" if none was."""
     unmerged: list[str] | None = None
     """The files with conflicts, if that repository was in the middle of a merge or the like."""
 

@@ -11,6 +11,7 @@ from loopwarden.workspace.store.layout import lineage
 from loopwarden.workspace.store.snapshots import Change, Snapshots
 
 _FILES = ("100644", "100755")
+_LISTS_OF_LINES = ("", ".md", ".txt", ".rst", ".log", ".jsonl", ".csv", ".tsv")
 
 
 class Merged(NamedTuple):
@@ -21,7 +22,7 @@ class Merged(NamedTuple):
 def merge(snapshots: Snapshots, ancestor: str, ours: str, theirs: str, *, union: bool = False) -> Merged:
     """`theirs`, with our changes since `ancestor`. A file in conflict stays as `theirs` has it.
 
-    With `union`, where both have changed the same lines of a text, both versions of those lines are kept.
+    With `union`, where both have changed the same lines of notes or a log, the lines of both are kept.
     """
     if ancestor in (ours, theirs):
         return Merged(theirs if ancestor == ours else ours, [])
@@ -32,7 +33,7 @@ def merge(snapshots: Snapshots, ancestor: str, ours: str, theirs: str, *, union:
     for change in snapshots.changes(ancestor, ours):
         merged: Change | None = change
         if other := others.get(change.path):
-            merged = _merged(snapshots, change, other, union)
+            merged = _merged(snapshots, change, other, union and Path(change.path).suffix in _LISTS_OF_LINES)
         elif change.status != "D" and (change.path in folders or not files.isdisjoint(lineage(change.path))):
             merged = None  # one side has a file where the other has a folder
         if merged:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator
 
+from loopwarden.processes.paths import entries_under
 from loopwarden.workspace.store.folder import Contents, Folder
 from loopwarden.workspace.store.git import ShouldStop
-from loopwarden.workspace.store.layout import Layout
+from loopwarden.workspace.store.layout import Layout, is_cache, lineage
 from loopwarden.workspace.store.locking import turn
-from loopwarden.workspace.store.merging import merge
+from loopwarden.workspace.store.merging import Merged, merge
 from loopwarden.workspace.store.snapshots import Snapshots
 from loopwarden.workspace.store.writing import apply, write
 
@@ -30,6 +32,11 @@ class Project:
             yield self.folder()
 
 
+def kept_files(copy: Folder, shared: Contents) -> str:
+    """A copy's `--keep` files, to hand over. One that the run has removed, as by `git clean`, stays."""
+    return copy.snapshots.joined(shared.kept, copy.take_kept())
+
+
 class Delivery:
     """A run's result, merged with the project as it is now. Make it and write it within one turn."""
 
@@ -38,8 +45,12 @@ class Delivery:
         snapshots = folder.snapshots
         self._now = now = Contents(folder.take(shared.work).tree, folder.take_kept())
         self.before = snapshots.joined(*now)
-        self.after, self.conflicts = merge(snapshots, shared.work, result.work, now.work)
-        self._kept = merge(snapshots, shared.kept, result.kept, now.kept, union=True)
+        self.after, self.conflicts = self._unobstructed(
+            now.work, merge(snapshots, shared.work, result.work, now.work)
+        )
+        self._kept = self._unobstructed(
+            now.kept, merge(snapshots, shared.kept, result.kept, now.kept, union=True)
+        )
         self.changes_nothing = now == (self.after, self._kept.tree)
 
     def write(self) -> Contents:
@@ -51,3 +62,24 @@ class Delivery:
             snapshots.mix(self._result.work, self._shared.work, set(self.conflicts)),
             snapshots.mix(self._result.kept, self._shared.kept, set(notes)),
         )
+
+    def _unobstructed(self, now: str, merged: Merged) -> Merged:
+        """A new file is in conflict with whatever is in its way and in no snapshot, such as ignored data."""
+        snapshots = self._folder.snapshots
+        changes = snapshots.changes(now, merged.tree)
+        going = {each.path for each in changes if each.status == "D"}
+        added = (each.path for each in changes if each.status == "A")
+        blocked = [
+            path for path in added if not all(self._gives_way(name, path, going) for name in lineage(path))
+        ]
+        return Merged(snapshots.mix(merged.tree, now, set(blocked)), merged.conflicts + blocked)
+
+    def _gives_way(self, name: str, path: str, going: set[str]) -> bool:
+        top = self._folder.path
+        if (top / name).is_symlink() or not (top / name).is_dir():
+            return not going.isdisjoint(lineage(name)) or not os.path.lexists(top / name)
+        if name != path or not going.isdisjoint(lineage(name)):
+            return True
+        files = (each.path for each in entries_under(top / name) if not each.is_dir(follow_symlinks=False))
+        inside = (os.path.relpath(file, top) for file in files)
+        return all(each in going or any(map(is_cache, lineage(each))) for each in inside)

@@ -16,7 +16,7 @@ from loopwarden.workspace.store.git import WorkspaceError
 _OTHER_REPOSITORY = re.compile("GIT_(?!CONFIG|AUTHOR|COMMITTER)")
 """Variables such as GIT_DIR, which a hook that started us may have set."""
 
-_OPERATIONS = ("MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "REBASE_HEAD")
+_OPERATIONS = ("MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "rebase-merge", "rebase-apply")
 
 
 class Repository:
@@ -78,6 +78,16 @@ class Repository:
     def place(self, name: str) -> Path:
         """Where it keeps one of its own files, such as `hooks`."""
         return (self.root / self.ask("rev-parse", "--git-path", name)).resolve()
+
+    def branch(self) -> str:
+        """The one that is checked out, or ""."""
+        return self.ask("symbolic-ref", "HEAD")
+
+    def uncommitted(self) -> set[str]:
+        """The files in the folder that are changed, staged or untracked."""
+        words = ["--no-optional-locks", "status", "-z", "--no-renames", "-uall", "--ignore-submodules", "."]
+        prefix = self.ask("rev-parse", "--show-prefix")
+        return {row[3:].removeprefix(prefix) for row in self.run(*words).split("\0")[:-1]}
 
     def unmerged(self) -> list[str] | None:
         """The files with conflicts, or None if it is not in the middle of a merge or the like."""

@@ -6,7 +6,7 @@ import contextlib
 import os
 import stat
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import loopwarden
@@ -26,10 +26,12 @@ def survey(
     private: Iterable[Path] = (),
     keep: Iterable[str] = (),
     protect: Iterable[str] = (),
+    work: Collection[str] = (),
 ) -> Layout:
     """Read the folder's rules, with those of the repository around it, if there is one.
 
-    `trusted` are files that run outside the sandbox, and `private` ones hold secrets.
+    `trusted` are files that run outside the sandbox, and `private` ones hold secrets. Those of `work`
+    are an earlier run's, and so are no secrets, whatever their names.
     """
     rules = Rules(sealed=_inside(root, [file.resolve() for file in private]), keep=list(keep))
     # Where one is named by a link, the link must not be replaced either.
@@ -40,6 +42,7 @@ def survey(
         exclude, hooks = repository.place("info/exclude"), repository.place("hooks")
         rules.ignores = _outer_ignores(repository, top, exclude)
         rules.head, rules.unmerged = repository.commit_named("HEAD"), repository.unmerged()
+        rules.branch = repository.branch()
         tracked = set(repository.paths("ls-files"))
         fixed.append(hooks.parent if hooks.name == "_" else hooks)  # husky's stubs call the folder above
     rules.fixed = _inside(root, fixed)
@@ -48,7 +51,7 @@ def survey(
     found = _walk(layout)
     # Only now is it known what we would leave out ourselves, as a cache or an environment.
     layout.add_tracked(sorted(filter(layout.ignored, tracked)))
-    untracked = (path for path in found.visible if path not in tracked)
+    untracked = (path for path in found.visible if path not in tracked and path not in work)
     targets = (Path(os.path.realpath(root / path)) for path in found.private if (root / path).is_symlink())
     layout.add_private([*filter(holds_secrets, untracked), *_inside(root, targets)])
     return layout

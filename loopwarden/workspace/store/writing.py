@@ -39,7 +39,7 @@ def apply(folder: Folder, changes: list[Change]) -> list[str]:
     """The same for any files."""
     if not changes:
         return []
-    folder.remove(folder.scan().partial)
+    folder.drop_partial_files()
     with _writable(folder, (change.path for change in changes)):
         for change in changes:  # first, as it frees space for the rest
             if change.status == "D" and not _is_behind_a_link(folder, change.path):

@@ -87,6 +87,10 @@ class History:
         cut_short = progress.unfinished is not None or progress.stage is stage
         return cut_short and self.name not in self.snapshots.read_list("restored")
 
+    def handover(self, said: str) -> str:
+        """What the result `said` of its hand-over, unless a restore has overtaken that."""
+        return "A restore has finished it." if self.progress.unfinished and not self.is_unfinished else said
+
     def named_reverts(self) -> list[tuple[int, Undone]]:
         """Those that may have removed the user's own changes, and the last one of each path."""
         last = {path: note for _, note in self.undone for path in note.paths}

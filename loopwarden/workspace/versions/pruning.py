@@ -103,7 +103,7 @@ def _needed(store: Store, run_id: str, cutoff: float) -> set[str]:
             case Delivering() as note:
                 needed |= {note.tree, note.kept, note.before}
             case Delivered() as note:
-                needed |= {note.folder, progress.result}
+                needed |= {note.folder, note.whole, progress.result}
     if progress.has_undone:
         needed |= {note.tree for _, note in required(store, run_id).named_reverts()}
     return (needed | progress.versions.in_use) - {""}

@@ -14,11 +14,11 @@ from loopwarden.workspace.store.folder import Contents, Folder
 from loopwarden.workspace.store.git import WorkspaceError
 from loopwarden.workspace.store.layout import Layout, within
 from loopwarden.workspace.store.locking import claimed
-from loopwarden.workspace.store.project import Delivery
+from loopwarden.workspace.store.project import Delivery, kept_files
 from loopwarden.workspace.store.snapshots import EMPTY, Snapshots
 from loopwarden.workspace.store.survey import survey
 from loopwarden.workspace.store.writing import apply, write
-from loopwarden.workspace.versions.history import History, required
+from loopwarden.workspace.versions.history import History, own_folder, required
 from loopwarden.workspace.wording import listed
 
 
@@ -48,7 +48,7 @@ def restore(
     snapshots.root.mkdir(parents=True, exist_ok=True)
     with claimed(snapshots.root, alone=False), history.project().turn() as folder:
         if history.is_unfinished and snapshot is None and step is None and not paths:
-            undo = _finish(history, folder)
+            undo = _finish(history, folder, own_folder(store, run_id, history.home))
         else:
             undo = _restore(
                 history,
@@ -82,7 +82,7 @@ def _restore(
     return undo
 
 
-def _finish(history: History, folder: Folder) -> str:
+def _finish(history: History, folder: Folder, own: Path) -> str:
     """Make the hand-over or the revert that the run could not, and keep the user's edits."""
     progress, versions = history.progress, history.progress.versions
     shared, intent = versions.shared, progress.delivering
@@ -90,6 +90,8 @@ def _finish(history: History, folder: Folder) -> str:
         return _restore(history, folder, progress.result, (), with_notes=False)
     shared = Contents(versions.tree, shared.kept) if history.opened.in_place else shared
     kept = intent.kept if intent and progress.stage is Stage.DELIVERING else shared.kept
+    if progress.stage is not Stage.DELIVERING and (own / "copy").is_dir():
+        kept = kept_files(Folder(folder.layout, folder.snapshots, own / "copy", own), shared)
     delivery = Delivery(folder, shared, Contents(progress.result, kept))
     folder.snapshots.add_to_list("before-restore", delivery.before)
     delivery.write()
