@@ -144,7 +144,7 @@ def test_a_pause_does_not_wait_for_ever(ends_the_wait, monkeypatch):
 
 
 FAN_OUT = """
-import asyncio, sys
+import asyncio, signal, sys
 from loopwarden import Controller
 from loopwarden.models import HttpModel, Price
 
@@ -160,6 +160,7 @@ async def own(ctx):
 async def plan(ctx):
     await asyncio.gather(*(own(ctx) if "own" in sys.argv else ctx.acall(model, f"q{n}") for n in range(200)))
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it in background jobs
 controller.run()
 """
 

@@ -56,7 +56,9 @@ def test_a_request_without_the_throwaway_key_is_turned_away():
 
 
 @pytest.mark.slow
-def test_events_reach_the_program_before_the_reply_is_over():
+def test_events_reach_the_program_before_the_reply_is_over(monkeypatch):
+    monkeypatch.setattr("loopwarden.gateway.outlet._LONGEST_PRELUDE", 0)
+
     def program(serving):
         with stream(serving, "messages", body("messages")) as response:
             lines = response.iter_lines()
