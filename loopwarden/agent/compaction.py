@@ -36,12 +36,14 @@ async def compact_if_costly(ctx: Context, conversation: Conversation, planner: P
     """Compact when that is cheaper than going on, or while the money left can still pay for it."""
     if (bound := planner.input_bound()) < _LEAST_TOKENS or conversation.compactions:
         return
-    if (costs := _Costs.of(ctx, conversation, planner)) is None:
-        return
     tokens = planner.input_estimate()
+    long = tokens >= _LONG_TOKENS and conversation.replies >= _LONG_CALLS
+    if not (long or _may_run_out(ctx, planner, bound)) or not (
+        costs := _Costs.of(ctx, conversation, planner)
+    ):
+        return
     # A summary costs about as much as one more request. Compact once twice that has gone on input.
     wasteful = costs.input_so_far >= 2 * (tokens + costs.summary)
-    long = tokens >= _LONG_TOKENS and conversation.replies >= _LONG_CALLS
     running_out = costs.left < 2 * (bound + costs.reply)
     if not (running_out or (long and wasteful)):
         return
@@ -53,6 +55,13 @@ async def compact_if_costly(ctx: Context, conversation: Conversation, planner: P
         half = (planner.frame_size + conversation.size) // 2
         share = min(1, 0.75 * spare / bound)  # what the money can surely pay to summarise
         await _compact(ctx, conversation, planner, half // 2, unread, share)
+
+
+def _may_run_out(ctx: Context, planner: Planner, bound: int) -> bool:
+    """A quick look, which spares most steps the exact sums."""
+    if (left := ctx.lowlevel.headroom(Unit.USD)) is None or not (rates := planner.rates()):
+        return False
+    return float(left) < 3 * (bound * float(rates.input) + WHOLE_REPLY * float(rates.output))
 
 
 async def compact_after_overflow(

@@ -66,7 +66,8 @@ class Scope:
         assert self._token
         self.open, self.failed = False, bool(error is not None or self._interrupt)
         CURRENT.reset(self._token)
-        OPEN.discard(self)
+        if self.function:
+            OPEN.discard(self)
         # A value or an error that follows a swallowed interrupt was made without the call's result.
         if self._interrupt and isinstance(error, Exception | None) and not isinstance(error, StoreError):
             raise self._interrupt

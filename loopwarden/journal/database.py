@@ -49,6 +49,9 @@ class Database(Protocol):
 
     def read(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]: ...
 
+    def glance(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        """`read`, for a few rows that a driver looks at between its commits."""
+
     def migrate(self, work: Callable[[Transaction], None]) -> None:
         """Like `write`, with every other process's migration kept out."""
 

@@ -25,7 +25,7 @@ class Inbox:
     def waiting(self, run_id: str, *, after: int = 0) -> list[Said]:
         """What has been said to the run and is not yet among its events, oldest first."""
         sql = "SELECT text, number FROM inbox WHERE run = ? AND number > ? AND text <> '' ORDER BY number"
-        return [Said(*row) for row in self._db.read(sql, (storable(run_id), after))]
+        return [Said(*row) for row in self._db.glance(sql, (storable(run_id), after))]
 
     def add(self, tx: Transaction, run_id: str, text: str, token: int) -> None:
         """Call it with the run's row locked. The `token` keeps a write that is sent again from doubling."""

@@ -81,6 +81,8 @@ class Postgres:
     def read(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         return self._retried(lambda tx: tx.execute(sql, parameters).fetchall())
 
+    glance = read
+
     def migrate(self, work: Callable[[Transaction], None]) -> None:
         def alone(tx: Transaction) -> None:
             tx.execute("SELECT pg_advisory_xact_lock(?)", (_MIGRATION_LOCK,))

@@ -94,6 +94,17 @@ class Sqlite:
             except sqlite3.Error as error:
                 raise self._failure(error) from error
 
+    def glance(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        """The reader must load its pages again after each commit, so use the writer if it is free."""
+        if not self._writer.lock.acquire(blocking=False):
+            return self.read(sql, parameters)
+        try:
+            return _when_free(self._writer.open(), sql, parameters).fetchall()
+        except sqlite3.Error as error:
+            raise self._failure(error) from error
+        finally:
+            self._writer.lock.release()
+
     def migrate(self, work: Callable[[Transaction], None]) -> None:
         self.write(work)
 
