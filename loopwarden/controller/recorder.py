@@ -23,6 +23,7 @@ from loopwarden.masking import blanked
 from loopwarden.models.profiles import known_secrets
 
 E = TypeVar("E", bound=Event)
+T = TypeVar("T")
 
 SNAPSHOT_EVENTS = 20_000
 """About the most events that a resume folds, which it does in well under a second."""
@@ -33,7 +34,8 @@ _LEVELS = {
     **dict.fromkeys((ev.Moved, ev.Held, ev.Spent, ev.Began, ev.Yielded, ev.Finished), logging.DEBUG),
     ev.Noted: logging.DEBUG,
 }
-# The goal, a model's reply and a callback's result are used again as they were given. The rest have no text.
+# The goal, a model's reply and a callback's result are used again as they were given. The rest have no
+# text, or have been blanked by whoever made them.
 _VERBATIM = frozenset({ev.Started, ev.Replied, ev.Finished, ev.Moved, ev.Held, ev.Spent, ev.ToolStarted})
 _MOVES = {to: ev.Moved(to) for to in State}
 _NEW_STEP = ev.Moved(PHASES[0], new_step=True)
@@ -82,7 +84,7 @@ class Recorder:
         """Add an event, and return it as it is kept: with secrets blanked."""
         kind = type(event)
         if self._secrets and kind not in _VERBATIM:
-            event = kind(**blanked(vars(event), self._secrets))
+            event = kind(**self.blank(vars(event)))
         with self.lock:
             self.seq += 1
             step = self.fold.step + (event is _NEW_STEP)
@@ -102,6 +104,10 @@ class Recorder:
     def hide(self, secret: str) -> None:
         """Blank one more secret from here on."""
         self._secrets.append(secret)
+
+    def blank(self, value: T) -> T:
+        """Text or JSON data without the run's secrets. Use it before a cut: half a secret is not found."""
+        return blanked(value, self._secrets)
 
     def move(self, target: State, reason: str = "", *, new_step: bool = False) -> None:
         with self.lock:

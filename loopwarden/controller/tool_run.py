@@ -18,9 +18,7 @@ from loopwarden.controller.scope import Scope
 from loopwarden.journal import Question, Reason
 from loopwarden.journal import events as ev
 from loopwarden.journal.codec import plain
-from loopwarden.masking import blanked
 from loopwarden.messages import ToolCall
-from loopwarden.models.profiles import known_secrets
 from loopwarden.text import cut
 from loopwarden.tools import Tool, ToolContext, ToolError
 from loopwarden.tools.running import Outcome, call_tool, failure, success
@@ -63,8 +61,8 @@ class ToolRun:
             raise ToolError(f"{type(error).__name__}: {error}", "invalid_arguments") from error
 
     def shown(self, longest: int) -> str:
-        """The call, for a person. Keys are blanked before it is cut, since half a key would not be found."""
-        arguments = blanked(plain(self._call.arguments), known_secrets())
+        """The call, for a person."""
+        arguments = self._run.recorder.blank(plain(self._call.arguments))
         return f"{self._call.name}({cut(json.dumps(arguments, ensure_ascii=False), longest)})"
 
     async def perform(self, tool: Tool, arguments: dict[str, Any]) -> None:

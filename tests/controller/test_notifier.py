@@ -84,6 +84,13 @@ def test_a_url_in_a_variable_lasts_and_stays_out_of_the_record(hook, monkeypatch
     assert "s3cret" not in json.dumps(open_store().export("r"))
 
 
+def test_a_url_that_a_callback_gives_to_a_write_stays_out_of_the_record(hook, home):
+    controller = Controller(home=home, run_id="r", max_steps=1, notify=hook.url)
+    controller.on_enter_plan(lambda ctx: ctx.run_tool(lambda url: None, url=hook.url))
+    assert controller.run().tool_calls == 1
+    assert "s3cret" not in json.dumps(open_store(home).export("r"))
+
+
 def test_the_command_gets_each_piece_of_news_once_as_json_and_a_goal_stays_text():
     with Provider([*[Answer(status=503)] * 12, Answer(status=429), ("pay", {}), "done"]) as server:
         agent = Agent(server.model(), [pay], wait_out="6h", notify_command=RECORD, clock=ManualClock())
