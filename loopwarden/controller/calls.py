@@ -60,7 +60,8 @@ async def call_model(
         wanted = Output.of(output)
         read, schema, system = wanted.read, wanted.schema, f"{system}\n\n{wanted.instructions}".strip()  # type: ignore[assignment]
     key = run.scope.key(model.name, system, prompt, most, variant_of(model))
-    if f"{(in_format_2 := run.scope.key(model.name, system, prompt, most))}.0" in run.fold.replies:
+    in_format_2 = run.scope.key(model.name, system, prompt, most)
+    if f"{in_format_2}.0" in run.fold.replies:
         key = in_format_2
     messages, whole = [Message("user", prompt)], WHOLE_REPLY
     for attempt in range(REPAIRS + 1):
@@ -102,7 +103,8 @@ async def _reply(run: Run, model: Model, request: Request, whole: int, key: str)
         run.check_going()
         if not recorded:
             asked = (cut(text, _LONGEST_RECORDED) for text in (request.messages[-1].text, request.system))
-            recorded = bool(run.recorder.record(ev.Asked(key, *asked)))
+            run.recorder.record(ev.Asked(key, *asked))
+            recorded = True
         await call.send(chosen, request)
 
     async def on_wait(wait: Wait) -> None:

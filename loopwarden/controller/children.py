@@ -127,8 +127,8 @@ async def run_controller(
             if prepare and not stored:
                 await prepare()
         result = await drive(slice_under(parent))
-        if run.stop and run.is_a_parents(run.stop):  # or the parent would loop for ever
-            raise run.stop
+        if stop := run.stopped_by_parent:  # or the parent would loop for ever
+            raise stop
         return result
 
     child = Child(

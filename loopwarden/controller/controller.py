@@ -148,8 +148,7 @@ class Controller:
     @property
     def stopped_by_parent(self) -> Stop | None:
         """The stop that ended the run, if that was at a parent's cap."""
-        stop = self._run.stop
-        return stop if stop and self._run.is_a_parents(stop) else None
+        return self._run.stopped_by_parent
 
     @property
     def run_id(self) -> str:

@@ -115,11 +115,11 @@ class Hold:
             return None
         if not (self._accounts.root.not_for_models or holds_around()):
             return _NOTHING
-        others = [each for each in list(self._accounts.root.not_for_models) if self._passes(each)]
+        others = [each for each in list(self._accounts.root.not_for_models) if self._is_exempt(each)]
         around = [hold._reservation for hold in holds_around() if hold._reservation]
         return sum((each.amount for each in {*others, *around}), _NOTHING)
 
-    def _passes(self, other: Reservation) -> bool:
+    def _is_exempt(self, other: Reservation) -> bool:
         own = self._quote.fixed
         return (
             bool(self._model)

@@ -170,6 +170,10 @@ class Run:
         """Whether we are inside a callback or a tool of the parent's, which an interrupt can leave."""
         return self.parent is not None and self.parent.scope.entered
 
+    @property
+    def stopped_by_parent(self) -> Stop | None:
+        return self.stop if self.stop and self.is_a_parents(self.stop) else None
+
     def is_a_parents(self, interrupt: Interrupt) -> bool:
         """Whether it is a stop at a parent's cap, or a question about one."""
         if isinstance(interrupt, Stop):
