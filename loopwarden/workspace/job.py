@@ -148,13 +148,13 @@ class Job:
         return outcomes.feedback(judged.attempt, judged.standing, optimising=self.progress.optimising)
 
     async def improve(self, ctx: Context, *, worked: bool) -> None:
-        """Store the step's work, pass on the news, and stop a run that is going round in circles."""
+        """Store the step's work, pass on the notices, and stop a run that is going round in circles."""
         judged = self.progress.judged
         if worked:
             with parking():
                 await self.copy.snapshot("model")
-        for news in list(self.progress.news):
-            ctx.record(ev.Told(news))
+        for notice in list(self.progress.notices):
+            ctx.record(ev.Told(notice))
         if why := outcomes.exhaustion(self._acceptance, judged.standing):
             raise Stop(Reason.NO_IMPROVEMENT, why)
         if isinstance(threshold := self._host.stuck_threshold, int):

@@ -119,7 +119,7 @@ class Progress:
     versions: Versions = field(default_factory=Versions)
     judged: Judged = field(default_factory=Judged)
     circles: Circles = field(default_factory=Circles)
-    news: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
     """What the worker has yet to be told."""
     excluded: list[str] = field(default_factory=list)
     strayed: bool = False
@@ -161,7 +161,7 @@ class Progress:
                 return Cause.WORK_BEGAN
             case record.Busy(tree=str(target)) as note:
                 versions.target, versions.draft = target, note.draft or versions.draft
-                self._tell(note.news)
+                self._tell(note.notice)
                 return Cause.MOVE_BEGAN
             case record.Changed() as note:
                 self._changed(note, entry.step)
@@ -185,8 +185,8 @@ class Progress:
                 self.excluded = [*self.excluded, *paths]
             case record.Unfinished() as note:
                 self.unfinished = note
-            case ev.Told(text=text) if text in self.news:
-                self.news.remove(text)
+            case ev.Told(text=text) if text in self.notices:
+                self.notices.remove(text)
             case ev.Inherited() as origin:
                 self.continues = ev.Inherited(origin.source, from_step=origin.from_step)
         return None
@@ -204,7 +204,7 @@ class Progress:
             versions.best, versions.base = versions.best or versions.base, note.base
             judged.trial, judged.samples = None, []  # those were of other versions
             judged.current &= note.by != "user" or note.remeasure is False
-        self._tell(note.news)
+        self._tell(note.notice)
 
     def _attempt(self, note: record.Attempt, step: int) -> None:
         versions, judged = self.versions, self.judged
@@ -218,6 +218,6 @@ class Progress:
             judged.attempt, judged.step, judged.edited = note, step, False
         self.circles.add(note, step, optimising=self.optimising)
 
-    def _tell(self, news: str | None) -> None:
-        if news and news not in self.news:
-            self.news.append(news)
+    def _tell(self, notice: str | None) -> None:
+        if notice and notice not in self.notices:
+            self.notices.append(notice)

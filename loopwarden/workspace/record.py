@@ -52,7 +52,8 @@ class Changed:
     base: str | None = None
     draft: str | None = None
     """Unmeasured work that is put aside, to park or to measure the best version. "" once it is back."""
-    news: str | None = None
+    notice: str | None = None
+    """What to tell the worker about it."""
     remeasure: bool | None = None
     """False if the best score still stands, because the user's changes are no part of the work."""
     shared: str | None = None
@@ -67,7 +68,7 @@ class Busy:
 
     tree: str | None = None
     draft: str | None = None
-    news: str | None = None
+    notice: str | None = None
 
 
 @dataclass(frozen=True)
@@ -186,6 +187,8 @@ _KINDS = {name: kind for kind, name in _NAMES.items()}
 _NESTED = {"rules": Rules, "noise": Noise}
 _RETIRED = ("doubted", "sure", "atomic")
 """Fields that version 0.1.0 stored, and that nothing reads."""
+_RENAMED = {"news": "notice", "sealed": "private_files", "private": "modes"}
+"""Fields that it stored under other names."""
 
 
 def noted(note: Note) -> ev.Noted:
@@ -197,13 +200,19 @@ def read(event: ev.Event) -> Note | None:
     """The note that this event holds, if it is one of ours. Anyone may record under these names."""
     if not isinstance(event, ev.Noted) or event.name not in _KINDS:
         return None
-    data: dict[str, Any] = {name: value for name, value in event.data.items() if name not in _RETIRED}
+    data = _fields(event.data)
     try:
-        nested = {name: kind(**data[name]) for name, kind in _NESTED.items() if data.get(name) is not None}
+        nested = {
+            name: kind(**_fields(data[name])) for name, kind in _NESTED.items() if data.get(name) is not None
+        }
         note: Note = _KINDS[event.name](**data | nested)
-    except TypeError:
+    except (TypeError, AttributeError):
         return None
     return note
+
+
+def _fields(stored: dict[str, Any]) -> dict[str, Any]:
+    return {_RENAMED.get(name, name): value for name, value in stored.items() if name not in _RETIRED}
 
 
 def opening(store: Store, run_id: str) -> Opened | None:

@@ -103,10 +103,10 @@ class Copy(ABC):
         if tampered:
             versions, paths = self.progress.versions, {change.path for change in tampered}
             clean = await blocking(self.snapshots.mix, versions.tree, versions.base, paths)
-            news = f"These are protected, so your changes to them were undone: {listed(paths)}."
+            notice = f"These are protected, so your changes to them were undone: {listed(paths)}."
             evidence = f"Changes to protected files were undone: {listed(paths)}."
             self._ctx.record(ev.GuardHit("protect", "refuse", evidence, (self._ctx.cycle,)))
-            await self.move(Changed(clean, "us", news=None if by == "check" else news))
+            await self.move(Changed(clean, "us", notice=None if by == "check" else notice))
         return tampered
 
     async def move(self, done: Changed) -> None:
@@ -173,11 +173,11 @@ class Copy(ABC):
         """Move away what the run made too large. Returns the intent to put back what was there before."""
         left_out = set(too_large)
         old = {path for path in self.snapshots.paths(before, now) if within(path, left_out)}
-        news = (
+        notice = (
             f"These made the workspace too large to snapshot, so your changes to them were undone: "
             f"{listed(too_large)}. For a snapshot, {LIMITS}. Keep large files in an ignored folder."
         )
-        intent = Busy(self.snapshots.mix(now, before, old), news=news)
+        intent = Busy(self.snapshots.mix(now, before, old), notice=notice)
         for path in too_large:
             self.folder.set_aside(path, large=True)
         return intent
@@ -205,10 +205,10 @@ class Copy(ABC):
         roles = (versions.tree, versions.base, versions.draft)
         merged = {each: merge(self.snapshots, since, each, now) for each in set(roles) if each}
         tree, base, draft = (each and merged[each].tree for each in roles)
-        news = []
+        lines = []
         if edits := [path for path in self.snapshots.paths(since, now) if not self.layout.is_excluded(path)]:
             log(logging.INFO, "your_edits_kept", files=listed(edits))
-            news.append(f"While you were paused, the user changed: {listed(edits)}.")
+            lines.append(f"While you were paused, the user changed: {listed(edits)}.")
         if lost := merged[work := versions.draft or versions.tree].conflicts:
             log(
                 logging.WARNING,
@@ -216,5 +216,5 @@ class Copy(ABC):
                 files=listed(lost),
                 to_get_it=self.way_to(work),
             )
-            news.append(f"Their versions of these have replaced yours: {listed(lost)}.")
-        return Changed(tree, "user", base, draft, " ".join(news) or None, remeasure=bool(edits))
+            lines.append(f"Their versions of these have replaced yours: {listed(lost)}.")
+        return Changed(tree, "user", base, draft, " ".join(lines) or None, remeasure=bool(edits))

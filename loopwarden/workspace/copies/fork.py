@@ -80,7 +80,7 @@ class Origin:
             way_back = restore_command(self._store, self._source, undo)
             log(logging.WARNING, "folder_put_back", step=self._step, to_undo=way_back)
 
-    def news(self, layout: Layout, tree: str) -> str | None:
+    def notice(self, layout: Layout, tree: str) -> str | None:
         """What to tell the worker, if it starts from `tree` and its history says otherwise."""
         if self._history is None:
             return None

@@ -87,7 +87,7 @@ class HandOver:
             with contextlib.suppress(OSError):
                 mode = stat.S_IMODE(os.lstat(copy.path / change.path).st_mode)
                 if change.status == "A" and not mode & stat.S_IROTH:
-                    layout.rules.private[encodable(change.path)] = mode
+                    layout.rules.modes[encodable(change.path)] = mode
         shared = delivery.write()
         for path in set(copy.scan().empty).difference(layout.rules.empty):
             place = layout.root / path

@@ -111,10 +111,10 @@ def _begin(
         kept = folder.take_kept()
         snapshots.add_to_list("runs", ctx.run_id)
     tree = origin.starting_from(found, layout) if origin and not start.in_place else found
-    if origin and (news := origin.news(layout, tree)):
-        ctx.record(ev.Told(news))
-    if rules.sealed:
-        log(logging.INFO, "private_files", files=listed(rules.sealed))
+    if origin and (notice := origin.notice(layout, tree)):
+        ctx.record(ev.Told(notice))
+    if rules.private_files:
+        log(logging.INFO, "private_files", files=listed(rules.private_files))
     opened = Opened(
         folder=str(root),
         home=str(start.home),

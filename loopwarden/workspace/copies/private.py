@@ -59,7 +59,7 @@ class PrivateCopy(Copy):
                     "machine_restarted",
                     last_changes=self.way_to(self.progress.versions.tree),
                 )
-                await self.move(Changed(stored, "us", news=_RESTARTED))
+                await self.move(Changed(stored, "us", notice=_RESTARTED))
         await blocking(self._made.write_text, _boot())
 
     async def take_up_edits(self) -> None:
@@ -116,11 +116,11 @@ class PrivateCopy(Copy):
         remove_tree(own)
         self._make_own_folder()
         self.folder.fill(Contents(versions.tree, versions.shared.kept), should_stop)
-        for path in [*rules.empty, *rules.private]:
+        for path in [*rules.empty, *rules.modes]:
             with contextlib.suppress(OSError):
                 if os.path.realpath(place := self.folder.path / path) == str(place):
-                    if path in rules.private and place.is_file():
-                        place.chmod(rules.private[path])
+                    if path in rules.modes and place.is_file():
+                        place.chmod(rules.modes[path])
                     elif path in rules.empty:
                         place.mkdir(parents=True)
 

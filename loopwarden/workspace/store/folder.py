@@ -129,4 +129,4 @@ class Folder:
 
     def _unlock(self, path: str, rights: int) -> None:
         """Add those of these rights that the path had at the start."""
-        self.allow(path, rights & self.layout.rules.private.get(encodable(path), rights))
+        self.allow(path, rights & self.layout.rules.modes.get(encodable(path), rights))

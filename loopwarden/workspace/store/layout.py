@@ -47,9 +47,9 @@ class Rules:
     empty: list[str] = field(default_factory=list)
     fixed: list[str] = field(default_factory=list)
     """Always protected, as they run with the user's rights: git hooks, tool files and our own code."""
-    private: dict[str, int] = field(default_factory=dict)
+    modes: dict[str, int] = field(default_factory=dict)
     """Modes that git would forget: of what not everyone may read, and of read-only folders."""
-    sealed: list[str] = field(default_factory=list)
+    private_files: list[str] = field(default_factory=list)
     """Files that are private, though no rule on names and ignored paths says so."""
     keep: list[str] = field(default_factory=list)
     """The patterns of the notes and logs that no revert touches."""
@@ -67,7 +67,7 @@ class Layout:
     def __init__(self, root: Path, rules: Rules, home: Path, protect: Iterable[str] = ()) -> None:
         self.root, self.rules, self.home = root, rules, home
         self._protect, self._keep = Patterns(protect), Patterns(rules.keep)
-        self._private = {*rules.sealed, self.relative(home)}
+        self._private = {*rules.private_files, self.relative(home)}
         self._fixed = tuple(f"{path}/" for path in rules.fixed)
         self._ignores = [(base, Patterns(lines)) for base, lines in rules.ignores]
         self._tracked = {part for path in rules.tracked for part in lineage(path)}
@@ -93,7 +93,7 @@ class Layout:
         self._forget(names)
 
     def add_private(self, paths: list[str]) -> None:
-        self.rules.sealed += paths
+        self.rules.private_files += paths
         self._private.update(paths)
         self._forget(paths)
 

@@ -33,7 +33,7 @@ def survey(
     `trusted` are files that run outside the sandbox, and `private` ones hold secrets. Those of `work`
     are an earlier run's, and so are no secrets, whatever their names.
     """
-    rules = Rules(sealed=_inside(root, [file.resolve() for file in private]), keep=list(keep))
+    rules = Rules(private_files=_inside(root, [file.resolve() for file in private]), keep=list(keep))
     # Where one is named by a link, the link must not be replaced either.
     fixed = sorted({path for file in trusted for path in (file.resolve(), file.parent.resolve() / file.name)})
     fixed.append(Path(loopwarden.__file__).resolve().parent)
@@ -106,7 +106,7 @@ def _note_mode(layout: Layout, path: str) -> int:
         return 0
     read_only_folder = stat.S_ISDIR(facts.st_mode) and not facts.st_mode & stat.S_IWUSR
     if read_only_folder or not facts.st_mode & stat.S_IROTH:
-        layout.rules.private[encodable(path)] = stat.S_IMODE(facts.st_mode)
+        layout.rules.modes[encodable(path)] = stat.S_IMODE(facts.st_mode)
     return facts.st_size
 
 

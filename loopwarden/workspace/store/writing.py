@@ -96,7 +96,7 @@ def _writable(folder: Folder, paths: Iterable[str]) -> Iterator[None]:
         yield
     finally:
         for name in closed:
-            place, mode = folder.path / name, folder.layout.rules.private.get(encodable(name), stat.S_IWUSR)
+            place, mode = folder.path / name, folder.layout.rules.modes.get(encodable(name), stat.S_IWUSR)
             if not mode & stat.S_IWUSR and place.is_dir() and not _is_behind_a_link(folder, f"{name}/"):
                 with contextlib.suppress(PermissionError):  # it is someone else's
                     place.chmod(mode)
@@ -129,7 +129,7 @@ def _make_room(folder: Folder, change: Change) -> bool:
         elif is_file or (place.exists() and (name == change.path or not place.is_dir())):
             folder.set_aside(name, large=place.lstat().st_size > 2**26)
         if name != change.path and not place.exists():
-            place.mkdir(mode=layout.rules.private.get(encodable(name), 0o777) | stat.S_IRWXU)
+            place.mkdir(mode=layout.rules.modes.get(encodable(name), 0o777) | stat.S_IRWXU)
     return True
 
 
@@ -206,7 +206,7 @@ def side_by_side(function: Callable[[T], object], items: Sequence[T]) -> None:
 
 def _mode(folder: Folder, path: str, stored: int) -> int:
     """Git knows only whether a file is executable. The rest stays, but no more open than at the start."""
-    private = folder.layout.rules.private.get(encodable(path))
+    private = folder.layout.rules.modes.get(encodable(path))
     mode = private or stored
     with contextlib.suppress(FileNotFoundError):
         if stat.S_ISREG(present := os.lstat(f"{folder.path}/{path}").st_mode):
