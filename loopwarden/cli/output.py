@@ -59,7 +59,8 @@ def report(result: Result, *, as_json: bool, home: str | None) -> int:
     if result.handover:
         note(result.handover)
     detail = f": {result.detail}" if result.detail else ""
-    note(f"run {result.run_id} {outcome(result)}{detail} [{totals(result)}]")
+    lead = f"{result.achieved}; " if result.achieved else ""
+    note(f"{lead}run {result.run_id} {outcome(result)}{detail} [{totals(result)}]")
     for command in next_commands(result, home):
         note(f"  {command}")
     return result.exit_status

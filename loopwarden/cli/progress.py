@@ -25,6 +25,7 @@ _QUIET = {
     "asked",
     "replied",
     "offered",
+    "headline",
     "tool_started",
     "evaluation",
     "learned",

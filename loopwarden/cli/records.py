@@ -41,6 +41,7 @@ def runs(
     rows = (
         (
             info.run_id,
+            brief(info.result.headline, 100),
             time.strftime("%Y-%m-%d %H:%M", time.localtime(info.created)),
             info.status,
             info.result.stop_reason or "",
@@ -50,7 +51,7 @@ def runs(
         )
         for info in found
     )
-    return say_table([("RUN", "STARTED", "STATUS", "REASON", "STEPS", "COST", "GOAL"), *rows])
+    return say_table([("RUN", "RESULT", "STARTED", "STATUS", "REASON", "STEPS", "COST", "GOAL"), *rows])
 
 
 def show(
@@ -75,6 +76,7 @@ def show(
     own = history and own_folder(store, run_id, history.home)
     unread = "never read" if result.state.terminal else "not read yet"
     facts = [
+        ("result", result.achieved or achieved),
         ("run", run_id),
         ("goal", brief(info.goal, 300)),
         ("model", info.model),
@@ -83,7 +85,6 @@ def show(
         ("note", info.needs_person and result.resume_at and "its process has ended, so it will not go on"),
         *((unread, brief(said.text, 300)) for said in store.inbox.waiting(run_id)),
         ("totals", totals(result)),
-        ("score", achieved not in why and achieved),
         ("hand-over", history and history.handover(result.handover)),
         ("copy", own and (own / "copy").exists() and own / "copy"),
         ("layers", own and (own / "layers").exists() and own / "layers"),

@@ -87,7 +87,8 @@ class Notifier:
         event = "ended" if result.state.terminal else "waiting" if waiting else "needs_person"
         status = f"is waiting ({result.stop_reason})" if waiting else outcome(result)
         goal, commands = brief(self._recorder.fold.goal, 200), self._commands(result, waiting)
-        lines = [f"Run {result.run_id} {status}", brief(result.detail, 500), goal and f"Goal: {goal}"]
+        lines = [result.achieved, f"Run {result.run_id} {status}", brief(result.detail, 500)]
+        lines.append(goal and f"Goal: {goal}")
         message = "\n".join(filter(None, [*lines, brief(result.handover, 500), totals(result), *commands]))
         return result.to_dict() | {"event": event, "goal": goal, "message": message, "commands": commands}
 

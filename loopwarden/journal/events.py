@@ -177,6 +177,12 @@ class Offered(Event):
     final: bool = False
 
 
+class Headline(Event):
+    """What the run has achieved so far, in one sentence. It comes from measurements, never from a model."""
+
+    text: str
+
+
 class Evaluation(Event):
     """An evaluator's verdict."""
 

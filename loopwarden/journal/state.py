@@ -104,6 +104,7 @@ class RunState:
     own_login: bool = False
     remark: str = ""
     handover: str = ""
+    achieved: str = ""
 
     worked: bool = False
     """Something has succeeded, so a failure is unlikely to be a mistake in how the run was set up."""
@@ -182,6 +183,8 @@ class RunState:
                 self.evaluation, self.feedback = event, event.feedback
             case ev.Offered():
                 self.content, self.final = event.content, event.final
+            case ev.Headline():
+                self.achieved = event.text
             case ev.Capped():
                 self._recap(event.cap)
             case ev.Tightened():
@@ -241,6 +244,7 @@ class RunState:
             cost_outside=self.outside,
             own_login=self.own_login,
             handover=self.handover,
+            achieved=self.achieved,
         )
 
     def carried(self) -> Carried:

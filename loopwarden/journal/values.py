@@ -11,6 +11,7 @@ from loopwarden.amounts import ZERO
 from loopwarden.budget import Thresholds, Unit
 from loopwarden.fsm import State
 from loopwarden.journal.codec import plain
+from loopwarden.text import counted
 
 OnEscalate = Literal["ask", "continue", "stop"]
 
@@ -30,6 +31,7 @@ class Reason(StrEnum):
     STUCK = "stuck"
     GUARD = "guard"
     NO_IMPROVEMENT = "no_improvement"
+    BLOCKED = "blocked"
     NO_ANSWER = "no_answer"
     CONTEXT_OVERFLOW = "context_overflow"
     DRY_RUN = "dry_run"
@@ -147,6 +149,17 @@ class Result:
     """A coding agent used its own login, so its calls, tokens and cost are not counted."""
     handover: str = ""
     """Where a workspace run's work went: into the folder, onto a branch or into a patch."""
+    achieved: str = ""
+    """The headline, if the run has measured its work."""
+
+    @property
+    def headline(self) -> str:
+        """One sentence that says what the run achieved. If nothing was measured, it says how far it got."""
+        if self.achieved:
+            return self.achieved
+        verb = {State.COMPLETE: "Completed", State.EXIT: "Stopped", State.COOLDOWN: "Waiting"}.get(self.state)
+        verb = "Failed" if self.stop_reason is Reason.ERROR else verb or "Unfinished"
+        return f"{verb} after {counted(self.steps, 'step')}"
 
     @property
     def parked(self) -> bool:
@@ -163,4 +176,4 @@ class Result:
     def to_dict(self) -> dict[str, Any]:
         """The result as JSON data, as `--json` prints it."""
         data: dict[str, Any] = plain(self)
-        return data
+        return data | {"headline": self.headline}

@@ -22,6 +22,8 @@ class Host:
     trusted_files: Callable[[], Iterable[Path]] = tuple
     private_files: Callable[[], Iterable[Path]] = tuple
     dry_run: bool = False
+    defers_questions: bool = False
+    """A pass with changed tests that the worker stands by completes the run, and someone else asks later."""
 
     @classmethod
     def of(cls, setup: Setup) -> Host:

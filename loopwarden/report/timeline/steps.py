@@ -231,7 +231,7 @@ def read_steps(store: Store, run_id: str, first: int = 0, last: int | None = Non
 
 
 _OUR_NOTES = (SUMMARY_PART, "gateway.", "program_conversation")
-_SILENT = {ev.Moved, ev.Began, ev.Yielded, ev.Offered, ev.Resumed, ev.Ended}
+_SILENT = {ev.Moved, ev.Began, ev.Yielded, ev.Offered, ev.Headline, ev.Resumed, ev.Ended}
 _SILENT |= {ev.Tightened, ev.ToolPaid, ev.ChildStarted}
 
 
