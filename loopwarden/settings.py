@@ -235,6 +235,8 @@ class Settings:
     until: str | None = _of_workspace(None, _text, "CMD", "The work is done when this command passes.")
     score: str | None = _of_workspace(
         None, _text, "CMD", "A command that prints a score. The version with the best score is kept.")
+    metric: str | None = _of_workspace(
+        None, _text, "NAME", "Which of the numbers that the score command prints is the score.")
     maximize: bool = _of_workspace(False, _switch, "", "A higher score is better.")
     minimize: bool = _of_workspace(False, _switch, "", "A lower score is better.")
     target: Decimal | None = _of_workspace(None, _number, "SCORE", "Done when the score reaches this.")

@@ -34,6 +34,7 @@ _EXAMPLES = {
     "system": "You are a careful engineer.",
     "until": "pytest -q",
     "score": "python score.py",
+    "metric": "val_loss",
     "wait_out": "6h",
     "fallback": ["openai:gpt-6.1-terra"],
     "notify": ["${NOTIFY_URL}"],

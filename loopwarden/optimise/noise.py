@@ -170,9 +170,10 @@ class Rule:
         if self.repeats == 1 or (noise.exact and not self.repeats):
             gain = self.gain(first, best)
             kept = gain > 0 and gain >= self.least_gain(best)
-            return Comparison(
-                kept, first, gain, None, False, replace(noise, recent=[first if kept else best])
-            )
+            if not (kept and self.repeats != 1 and (gap := (yield from self._find_gap(first, best)))):
+                noise = replace(noise, recent=[first if kept else best])
+                return Comparison(kept, first, gain, None, False, noise)
+            noise = yield from self.calibrate(best, Noise([gap]))
         if noise.age >= _STALE_AFTER and self.clearly_worse(first, noise.level, noise):
             noise = yield from self._check_level(noise)
         test = _Test(self, first, replace(noise, age=noise.age + 1))
@@ -181,6 +182,16 @@ class Rule:
                 break
             test.add(version, (yield version))
         return test.result()
+
+    def _find_gap(self, first: float, best: float) -> Measuring[float]:
+        """By how much either version now differs from its earlier score, if it does.
+
+        A score can look exact and not be, such as a pass rate that is still zero, or a timer with few digits.
+        """
+        for version, earlier in zip(_TURNS, (first, best), strict=False):
+            if (score := (yield version)) is not None and score != earlier:
+                return abs(self.gain(score, earlier))
+        return 0.0
 
     def _check_level(self, noise: Noise) -> Measuring[Noise]:
         """When attempt after attempt is much worse, it may be the machine that has got slower."""

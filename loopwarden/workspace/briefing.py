@@ -94,5 +94,7 @@ def job_rules(options: Settings) -> Iterator[str]:
             "a sentence what you tried. It is measured, kept if it is the best so far, and else undone. "
             "If you see nothing more to gain, change no file and say so."
         )
+    if options.metric:
+        yield f"The score is the last number that it prints under the name {options.metric}."
     if options.min_gain:
         yield f"A gain of less than {options.min_gain} is not worth keeping, and is undone."

@@ -42,6 +42,7 @@ class Workspace:
         shell: bool = False,
         until: str | None = None,
         score: str | None = None,
+        metric: str | None = None,
         maximize: bool = False,
         minimize: bool = False,
         target: Amount | None = None,
@@ -67,6 +68,7 @@ class Workspace:
                 "shell": shell,
                 "until": until,
                 "score": score,
+                "metric": metric,
                 "maximize": maximize,
                 "minimize": minimize,
                 "target": target,
@@ -89,7 +91,9 @@ class Workspace:
         if options.score and options.maximize == options.minimize:
             raise UsageError("score needs one direction: give either --maximize or --minimize")
         for name in (
-            () if options.score else ("maximize", "minimize", "target", "patience", "repeats", "min_gain")
+            ()
+            if options.score
+            else ("metric", "maximize", "minimize", "target", "patience", "repeats", "min_gain")
         ):
             if getattr(options, name) is not None and getattr(options, name) is not False:
                 raise UsageError(f"{name} needs a score; add --score CMD")
@@ -103,7 +107,7 @@ class Workspace:
     def need(self) -> str:
         """A run is resumed only with the folder and the checks that it started with."""
         given = self._options.to_dict()
-        names = ("until", "score", "maximize", "minimize", "target", "protect", "keep")
+        names = ("until", "score", "metric", "maximize", "minimize", "target", "protect", "keep")
         words = [repr(str(self.folder)), *(f"{name}={given[name]!r}" for name in names if name in given)]
         return f"Workspace({', '.join(words)})"
 

@@ -14,7 +14,7 @@ from loopwarden.settings import Settings
 from loopwarden.text import brief
 from loopwarden.workspace.blocking import blocking
 from loopwarden.workspace.copies.copy import Copy
-from loopwarden.workspace.judge.scores import read_score
+from loopwarden.workspace.judge.scores import Ambiguous, read_score
 from loopwarden.workspace.wording import listed
 
 
@@ -33,15 +33,20 @@ class Checks:
             ran = await self._run(until, "check", starting)
             found = Measurement(ran.status == 0, None, ran.shown(self._longest_output))
         if (command := self._options.score) and found.passed is not False:
-            ran = await self._run(command, "score", starting)
-            output = ran.shown(self._longest_output)
-            try:
-                return Measurement(found.passed, read_score(ran.output) if ran.status == 0 else None, output)
-            except ValueError as error:
-                return Measurement(
-                    found.passed, None, f"{output}\nThe command gave no score: {error}".strip()
-                )
+            return self._scored(found, await self._run(command, "score", starting), starting)
+        if command and starting:  # only to learn, before any spend, whether its output can be read
+            self._scored(found, await self._run(command, "score", False), starting)
         return found
+
+    def _scored(self, found: Measurement, ran: Ran, starting: bool) -> Measurement:
+        output, first = ran.shown(self._longest_output), self._copy.progress.judged.standing.best is None
+        try:
+            score = read_score(ran.output, self._options.metric, first=first) if ran.status == 0 else None
+        except ValueError as error:
+            if starting and isinstance(error, Ambiguous):
+                raise UsageError(f"the score command gave no score: {error}") from None
+            score, output = None, f"{output}\nThe command gave no score: {error}".strip()
+        return dataclasses.replace(found, score=score, output=output)
 
     async def _run(self, command: str, what: str, starting: bool) -> Ran:
         await blocking(self._copy.folder.drop_bytecode)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.noise import MACHINES, simulate
+from benchmarks.noise import MACHINES, SEEMINGLY_EXACT, simulate
 from loopwarden import Controller, Reason, UsageError, open_store
 from loopwarden.optimise.noise import Noise, Rule
 from loopwarden.workspace import Workspace, report, restore
@@ -65,6 +65,13 @@ def test_the_rule_keeps_real_gains_and_hardly_any_luck_at_a_small_cost(machine):
     assert found["false"] <= 0.01 and found["found"] >= 0.87 and found["cost"] <= 2.6
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("score", SEEMINGLY_EXACT)
+def test_a_score_that_looks_exact_at_first_keeps_hardly_any_luck(score):
+    found = simulate(Rule(maximize=True), SEEMINGLY_EXACT[score], "test", runs=200)
+    assert found["false"] <= 0.01 and found["found"] >= 0.9
+
+
 def decide(rule, best, attempt, noise=None):
     """The rule's verdict, given the scores that each version gives in turn."""
     scores = {"best": iter(best), "attempt": iter(attempt)}
@@ -79,6 +86,22 @@ def decide(rule, best, attempt, noise=None):
 def test_one_tick_of_a_coarse_timer_is_no_gain():
     found = decide(Rule(maximize=False), [5, 5, 4, *[5] * 20], [4, 4, 4, *[5] * 20])
     assert (found.kept, found.within_noise) == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("best", "attempt"),
+    [([5] * 30, [4, *[5] * 20]), ([5] * 5 + [4] * 30, [4] * 20)],
+    ids=["a lucky tick", "a machine that got faster"],
+)
+def test_a_score_that_only_looked_exact_gives_no_gain(best, attempt):
+    found = decide(Rule(maximize=False), best, attempt)
+    assert not found.kept and not found.noise.exact
+
+
+def test_a_pass_rate_that_leaves_zero_is_noisy_from_then_on():
+    rule, rates = Rule(maximize=True), [0.5, 0.4, 0.6, 0.5, 0.4, 0.5, 0.6] * 5
+    gain = decide(rule, [0] * 30, rates)
+    assert gain.kept and not decide(rule, rates, [0.7, *rates], gain.noise).kept
 
 
 def test_a_score_that_is_exact_but_for_a_rare_failure_can_gain_a_little():
@@ -147,10 +170,10 @@ def test_a_kept_score_has_no_more_digits_than_its_measurements_need():
     assert (found.kept, found.score) == (True, 0.15)
 
 
-def test_an_exact_score_costs_one_measurement_an_attempt(folder, bench):
+def test_an_exact_score_is_measured_again_only_for_a_gain(folder, bench):
     bench.errors.write_text("0\n" * 20)
     run(folder, tries(101, 99), **bench.job())
-    assert bench.measured() == [100] * 5 + [101, 99]
+    assert bench.measured() == [100] * 5 + [101, 101, 100, 99]
     assert [(each["gain"], each["spread"]) for each in attempts()[1:]] == [(1, None), (-2, None)]
     assert "±" not in told() + report(open_store(), "job")
 
