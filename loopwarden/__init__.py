@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from loopwarden.fsm import IllegalTransition as IllegalTransition
     from loopwarden.fsm import State as State
     from loopwarden.fsm import StateMachine as StateMachine
+    from loopwarden.images import Image as Image
     from loopwarden.journal import Reason as Reason
     from loopwarden.journal import Result as Result
     from loopwarden.journal import open_store as open_store
@@ -38,6 +39,7 @@ _EXPORTS = {
     "controller": ("Context", "Controller"),
     "errors": ("LoopwardenError", "UsageError"),
     "fsm": ("IllegalTransition", "State", "StateMachine"),
+    "images": ("Image",),
     "journal": ("Reason", "Result", "open_store"),
     "settings": ("Settings",),
     "tools": ("Tool", "ToolContext", "ToolError", "tool"),

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from loopwarden.images import Image
+
 Finish = Literal["stop", "length", "refused", "repetition", "markup"]
 """How a reply ended: whole, at the output cap, withheld, repeating itself, or with a tool call as text."""
 
@@ -51,6 +53,8 @@ class Message:
     """Private JSON, such as reasoning, that the provider needs back. It is never shown."""
     stale: bool = False
     """What came before this message has been rewritten, so reasoning bound to it is void."""
+    images: tuple[Image, ...] = ()
+    """For a user or a tool message."""
 
 
 @dataclass(frozen=True, slots=True)

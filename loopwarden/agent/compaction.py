@@ -16,7 +16,7 @@ from loopwarden.controller.model_call import WHOLE_REPLY
 from loopwarden.journal import Reason
 from loopwarden.journal import events as ev
 from loopwarden.messages import Message
-from loopwarden.models.token_bounds import message_size
+from loopwarden.models.token_bounds import IMAGE, message_size
 from loopwarden.text import cut
 
 _ATTEMPTS = 3
@@ -24,12 +24,15 @@ _FULL = 0.8
 # A summary loses detail, so a saving alone does not justify one in a short conversation.
 _LONG_TOKENS, _LONG_CALLS = 50_000, 20
 _LEAST_TOKENS = 8000
+_MOST_IMAGES = 20  # each is sent again with every request, and past this Anthropic takes only small ones
 
 
 async def compact_if_full(ctx: Context, conversation: Conversation, planner: Planner) -> None:
     if planner.window and planner.input_estimate() > _FULL * (planner.window - planner.output_cap):
         # Ask for a real gain, or a window full of goal and tools would be summarised at every step.
         await _compact(ctx, conversation, planner, planner.window // 4, _unread(conversation, planner))
+    elif conversation.images > _MOST_IMAGES:
+        await _compact(ctx, conversation, planner, IMAGE, _unread(conversation, planner))
 
 
 async def compact_if_costly(ctx: Context, conversation: Conversation, planner: Planner) -> None:

@@ -149,7 +149,7 @@ class Conversation(InputBound, Briefing):
 
     def _append(self, message: Message) -> None:
         self.messages.append(message)
-        self.grow(message_size(message))
+        self.grow(message_size(message), len(message.images))
 
     def _rewrite(self, first: Message, rest: list[Message]) -> None:
         self.messages, self.replies, self.cost, self.output_tokens = [], 0, ZERO, 0
@@ -188,7 +188,8 @@ class Conversation(InputBound, Briefing):
             return
         for call in self.calls:  # in the order asked, whatever the order in which they finished
             done = self.finished[call.id]
-            self._append(Message("tool", cut(done.result, self.longest_result), (), call.id, done.error))
+            text = cut(done.result, self.longest_result)
+            self._append(Message("tool", text, (), call.id, done.error, images=done.images))
             if not done.polling:
                 # When we refuse to repeat a failing call, the guards are shown its earlier failure.
                 _, failed = (
@@ -219,7 +220,7 @@ class Conversation(InputBound, Briefing):
                 cut(event.result, _LONGEST_OBSERVED) if ran or not last else last,
             )
             _trim(self.failing, _FAILING_CALLS)
-        elif event.effect == "pure" and not event.error:
+        elif event.effect == "pure" and not (event.error or event.images):
             self.cache.pop(key, None)
             self.cache[key] = (self.calls_made, event.result)
             _trim(self.cache, self.cache_window)

@@ -58,7 +58,8 @@ class Planner:
         return self._conversation.input_estimate(self.frame_size)
 
     def input_bound(self, model: Model | None = None) -> int:
-        return self._conversation.input_bound(self._frames[(model or self._choose()).name], self.frame_size)
+        name = (model or self._choose()).name
+        return self._conversation.input_bound(self._frames[name], self.frame_size, name)
 
     def rates(self) -> Rates | None:
         return self._choose().rates(self.input_bound())

@@ -135,7 +135,8 @@ def history(
     else:
         _replay_to(store, source, step, (conversation, run))
     for call, outcome in conversation.unanswered():  # it was ended by something that is no agent
-        conversation.apply(Entry(source, 0, run.step, run.at, ev.ToolFinished(call.id, call.name, *outcome)))
+        finished = ev.ToolFinished(call.id, call.name, outcome.text, outcome.error)
+        conversation.apply(Entry(source, 0, run.step, run.at, finished))
     for told in list(conversation.owed):  # such as that its last attempt was undone
         if told.source == "feedback":
             conversation.apply(Entry(source, 0, run.step, run.at, told))

@@ -31,12 +31,13 @@ _QUIET = {
     "learned",
     "told",
     "restarted",
+    "sleep_asked",
     "model_failed",
     "model_down",
     "stopping",
     "ended",
 }
-_NOTED_WAITS = {"budget_cooldown", "backoff", "refill", "waiting_out"}
+_NOTED_WAITS = {"budget_cooldown", "backoff", "refill", "waiting_out", "sleeping"}
 
 
 class _Stderr(logging.Handler):

@@ -10,7 +10,8 @@ import inspect
 import json
 import re
 from collections.abc import Callable, Coroutine
-from functools import lru_cache
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 from loopwarden.amounts import count
@@ -20,8 +21,10 @@ from loopwarden.controller.annotations import restored
 from loopwarden.controller.interrupts import Wait
 from loopwarden.controller.model_call import WHOLE_REPLY, ModelCall
 from loopwarden.controller.outages import LONGEST_BACKOFF
+from loopwarden.controller.prompts import Prompt
 from loopwarden.controller.retrying import with_retries
 from loopwarden.controller.run import Run
+from loopwarden.controller.streaming import TextStream
 from loopwarden.controller.tool_run import ToolRun
 from loopwarden.errors import UsageError
 from loopwarden.journal import Reason
@@ -30,25 +33,27 @@ from loopwarden.messages import FINISHES, Message, ToolCall
 from loopwarden.models import HttpModel, Model, OutputError, Request
 from loopwarden.models.base import output_cap
 from loopwarden.models.http import variant_of
-from loopwarden.models.token_bounds import message_size, request_size
+from loopwarden.models.token_bounds import image_excess, message_size, request_size
 from loopwarden.settings import DEFAULTS
-from loopwarden.text import brief, cut, encodable
+from loopwarden.text import brief, cut
 from loopwarden.tools import Tool, ToolError, tool
 
 T = TypeVar("T")
 
 REPAIRS = 2
 """How often a model is asked again, after a reply that is not whole or not of the type wanted."""
-LONGEST_PROMPT = 10_000_000
-_LONGEST_RECORDED = 20_000
+LONGEST_RECORDED = 20_000
 
 
 async def call_model(
-    run: Run, model: str | Model, prompt: str, system: str, output: Any, max_output_tokens: int | None
+    run: Run,
+    model: str | Model,
+    prompt: Prompt,
+    output: Any,
+    max_output_tokens: int | None,
+    on_text: Callable[[str], object] | None,
 ) -> Any:
-    model, prompt, system = _model(run, model), _text(prompt, "the prompt"), _text(system, "system")
-    if not prompt.strip():
-        raise UsageError("the prompt is empty")
+    model = _model(run, model)
     if max_output_tokens is None:
         most = output_cap(DEFAULTS["max_output_tokens"], model.context_window)
     elif not (most := count(max_output_tokens, "max_output_tokens")):
@@ -58,23 +63,27 @@ async def call_model(
         from loopwarden.controller.outputs import Output  # pydantic is slow to import
 
         wanted = Output.of(output)
-        read, schema, system = wanted.read, wanted.schema, f"{system}\n\n{wanted.instructions}".strip()  # type: ignore[assignment]
-    key = run.scope.key(model.name, system, prompt, most, variant_of(model))
-    in_format_2 = run.scope.key(model.name, system, prompt, most)
+        read, schema = wanted.read, wanted.schema  # type: ignore[assignment]
+        prompt = replace(prompt, system=f"{prompt.system}\n\n{wanted.instructions}".strip())
+    key = run.scope.key(model.name, prompt.system, prompt.identity, most, variant_of(model))
+    in_format_2 = run.scope.key(model.name, prompt.system, prompt.identity, most)
     if f"{in_format_2}.0" in run.fold.replies:
         key = in_format_2
-    messages, whole = [Message("user", prompt)], WHOLE_REPLY
+    asked, whole = prompt, WHOLE_REPLY
     for attempt in range(REPAIRS + 1):
-        size = request_size(system, (), schema) + sum(map(message_size, messages))
-        request = Request(system, messages, (), most, size, "call", output_schema=schema)
-        reply = await _reply(run, model, request, whole, f"{key}.{attempt}")
-        text = reply.message.text
+        async with contextlib.nullcontext() if on_text is None else TextStream(on_text) as stream:
+            request = _request(asked, most, schema, stream)
+            shown = asked.shown if len(asked.messages) == len(prompt.messages) else asked.messages[-1].text
+            reply = await _reply(run, model, request, shown, whole, f"{key}.{attempt}")
+            text = reply.message.text
+            if stream:
+                stream.end(text)
         cut_as_asked = (
             reply.finish == "length" and reply.output_cap == most and max_output_tokens and not schema
         )
         if not text.strip() or not (reply.finish == "stop" or cut_as_asked):
             problem = f"it {FINISHES[reply.finish]}"
-            messages = [Message("user", f"{prompt}\n\nYour last reply to this {FINISHES[reply.finish]}.")]
+            asked = prompt.adding(f"Your last reply to this {FINISHES[reply.finish]}.")
             whole = most if reply.finish == "length" else whole
             continue
         try:
@@ -82,44 +91,65 @@ async def call_model(
         except ValueError as error:
             problem = str(error)
             again = Message("user", f"That is not valid: {problem}\nReply again, with only the JSON.")
-            messages = [Message("user", prompt), Message("assistant", text), again]
+            asked = replace(prompt, messages=(*prompt.messages, Message("assistant", text), again))
     run.unusable += (f"{key}.{attempt}" for attempt in range(REPAIRS + 1))
     raise OutputError(f"{model.name} gave no usable reply in {REPAIRS + 1} tries; the last: {problem}", text)
 
 
-async def _reply(run: Run, model: Model, request: Request, whole: int, key: str) -> ev.Replied:
+def _request(prompt: Prompt, most: int, schema: dict[str, Any] | None, stream: TextStream | None) -> Request:
+    size = request_size(prompt.system, (), schema) + sum(map(message_size, prompt.messages))
+    request = Request(
+        prompt.system,
+        list(prompt.messages),
+        (),
+        most,
+        size,
+        "call",
+        None,
+        schema,
+        temperature=prompt.temperature,
+    )
+    return replace(request, on_text=stream.add, stream=True) if stream else request
+
+
+async def _reply(run: Run, model: Model, request: Request, shown: str, whole: int, key: str) -> ev.Replied:
     if key in run.fold.replies:
         return run.fold.replies[key]
     models, scope, recorded = run.options.fallbacks.behind(model), run.scope, False
+    images = sum(len(message.images) for message in request.messages)
 
     async def attempt(chosen: Model) -> None:
         nonlocal recorded
         most = request.max_output_tokens
         if chosen is not model:
             most = output_cap(most, chosen.context_window)
-        call = ModelCall(run, chosen, request.size, most, whole, "call", key)
+        call = ModelCall(
+            run, chosen, request.size + image_excess(chosen.name, images), most, whole, "call", key
+        )
         call.choices = list(models)
         scope.check_going()
         run.check_going()
         if not recorded:
-            asked = (cut(text, _LONGEST_RECORDED) for text in (request.messages[-1].text, request.system))
-            run.recorder.record(ev.Asked(key, *asked))
+            run.recorder.record(
+                ev.Asked(key, *(cut(text, LONGEST_RECORDED) for text in (shown, request.system)))
+            )
             recorded = True
         await call.send(chosen, request)
-
-    async def on_wait(wait: Wait) -> None:
-        """Cooldown would start the callback again, so a short back-off is sat out here."""
-        if wait.reason is not Reason.BACKOFF or (wait.seconds or 0) > LONGEST_BACKOFF:
-            raise wait
-        await run.context.lowlevel.sit_out(wait)
 
     async with contextlib.AsyncExitStack() as stack:
         for each in models.values():
             await stack.enter_async_context(each.connect())
-        await with_retries(run, models, attempt, on_wait)
+        await with_retries(run, models, attempt, partial(sit_out_if_short, run))
     reply = run.fold.replies[key]
     await run.recorder.commit_while_held()
     return reply
+
+
+async def sit_out_if_short(run: Run, wait: Wait) -> None:
+    """Cooldown would start the callback again, so a short back-off is sat out in the call."""
+    if wait.reason is not Reason.BACKOFF or (wait.seconds or 0) > LONGEST_BACKOFF:
+        raise wait
+    await run.context.lowlevel.sit_out(wait)
 
 
 async def call_tool(run: Run, function: Tool | Callable[..., Any], arguments: dict[str, Any]) -> Any:
@@ -189,11 +219,3 @@ def _declared(function: Callable[..., Any]) -> Tool:
     if inspect.isbuiltin(builtin := function):  # such as time.time, which has no signature to read
         function = lambda **arguments: builtin(**arguments)  # noqa: E731
     return tool(function, name=re.sub(r"[^A-Za-z0-9_-]", "", name)[:64] or "tool")
-
-
-def _text(value: object, what: str) -> str:
-    if not isinstance(value, str):
-        raise UsageError(f"{what} must be text, not {brief(repr(value))}")
-    if len(value) > LONGEST_PROMPT:
-        raise UsageError(f"{what} has {len(value):,} characters, and the limit is {LONGEST_PROMPT:,}")
-    return encodable(value)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Iterable
+from datetime import timedelta
 from functools import partial
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar, Unpack, overload
 
-from loopwarden.amounts import Amount
+from loopwarden.amounts import Amount, seconds
 from loopwarden.budget import BudgetAction, Quote, Spend, Unit
 from loopwarden.concurrency import on_event_loop
 from loopwarden.controller import calls
@@ -18,11 +19,13 @@ from loopwarden.controller.listeners import Listeners
 from loopwarden.controller.lowlevel import LowLevel
 from loopwarden.controller.manual import Manual
 from loopwarden.controller.mapping import side_by_side
+from loopwarden.controller.prompts import CallKeywords, Messages, Prompt
 from loopwarden.controller.run import Run
 from loopwarden.controller.scope import CURRENT
 from loopwarden.errors import StoreError, UsageError
 from loopwarden.fsm import State
 from loopwarden.guards import Verdict
+from loopwarden.images import Image, ImageSource
 from loopwarden.journal import Event, Question, Reason, Result, Store
 from loopwarden.journal import events as ev
 from loopwarden.journal.state import REMARK
@@ -137,91 +140,64 @@ class Context:
 
     @overload
     def call(
-        self,
-        model: str | Model,
-        prompt: str,
-        *,
-        system: str = "",
-        output: None = None,
-        max_output_tokens: int | None = None,
+        self, model: str | Model, prompt: Messages, *, output: None = None, **keywords: Unpack[CallKeywords]
     ) -> str: ...
     @overload
     def call(
-        self,
-        model: str | Model,
-        prompt: str,
-        *,
-        system: str = "",
-        output: type[T],
-        max_output_tokens: int | None = None,
+        self, model: str | Model, prompt: Messages, *, output: type[T], **keywords: Unpack[CallKeywords]
     ) -> T: ...
     @overload
     def call(
-        self,
-        model: str | Model,
-        prompt: str,
-        *,
-        system: str = "",
-        output: object,
-        max_output_tokens: int | None = None,
+        self, model: str | Model, prompt: Messages, *, output: object, **keywords: Unpack[CallKeywords]
     ) -> Any: ...
     def call(
         self,
         model: str | Model,
-        prompt: str,
+        prompt: Messages,
         *,
         system: str = "",
         output: Any = None,
         max_output_tokens: int | None = None,
+        images: Iterable[Image | ImageSource] = (),
+        temperature: float | None = None,
+        on_text: Callable[[str], object] | None = None,
     ) -> Any:
         """Ask a model, under the run's caps. Returns its text, or with `output` a value of that type.
 
+        `prompt` is a text or a list of messages. `on_text` is given each piece of the reply as it comes.
         A callback that is entered again gets the same reply from the record, and does not pay twice.
         """
-        ask = partial(self._keyed, calls.call_model, model, prompt, system, output, max_output_tokens)
+        asked = Prompt.of(prompt, system, images, temperature)
+        ask = partial(self._keyed, calls.call_model, model, asked, output, max_output_tokens, on_text)
         return self.lowlevel.block_on(ask, "ctx.acall(...)")
 
     @overload
     async def acall(
-        self,
-        model: str | Model,
-        prompt: str,
-        *,
-        system: str = "",
-        output: None = None,
-        max_output_tokens: int | None = None,
+        self, model: str | Model, prompt: Messages, *, output: None = None, **keywords: Unpack[CallKeywords]
     ) -> str: ...
     @overload
     async def acall(
-        self,
-        model: str | Model,
-        prompt: str,
-        *,
-        system: str = "",
-        output: type[T],
-        max_output_tokens: int | None = None,
+        self, model: str | Model, prompt: Messages, *, output: type[T], **keywords: Unpack[CallKeywords]
     ) -> T: ...
     @overload
     async def acall(
-        self,
-        model: str | Model,
-        prompt: str,
-        *,
-        system: str = "",
-        output: object,
-        max_output_tokens: int | None = None,
+        self, model: str | Model, prompt: Messages, *, output: object, **keywords: Unpack[CallKeywords]
     ) -> Any: ...
     async def acall(
         self,
         model: str | Model,
-        prompt: str,
+        prompt: Messages,
         *,
         system: str = "",
         output: Any = None,
         max_output_tokens: int | None = None,
+        images: Iterable[Image | ImageSource] = (),
+        temperature: float | None = None,
+        on_text: Callable[[str], object] | None = None,
     ) -> Any:
         """`call`, for a coroutine."""
-        return await self._keyed(calls.call_model, model, prompt, system, output, max_output_tokens)
+        asked = Prompt.of(prompt, system, images, temperature)
+        return await self._keyed(calls.call_model, model, asked, output, max_output_tokens, on_text)
 
     def run_tool(self, tool: Tool | Callable[..., Any], /, **arguments: Any) -> Any:
         """Run a tool or a function as an agent would, and return its value or raise ToolError.
@@ -283,6 +259,21 @@ class Context:
         if isinstance(question, str):
             question = Question(f"{self.key} {question}", question)
         return self._run.ask(question)
+
+    def sleep(self, duration: Amount | timedelta) -> None:
+        """Begin the next cycle no sooner than this long from now, as in `ctx.sleep("1h")`.
+
+        It returns at once. The run finishes this cycle and then waits in Cooldown, also across a restart.
+        """
+        until, scope = self._recorder.clock.now() + seconds(duration, "the time to sleep"), self._run.scope
+        if scope.asked_to_sleep:
+            raise UsageError(
+                "ctx.sleep returns at once, and the run waits when the cycle has ended, so call it once; "
+                "to wait inside a callback, use time.sleep or asyncio.sleep"
+            )
+        scope.asked_to_sleep = True
+        self._run.open()
+        self._recorder.record(ev.SleepAsked(until))
 
     async def listen(self) -> tuple[str, ...]:
         """Take up what has been said since the cycle began, and return it. It joins this cycle's `said`."""

@@ -253,7 +253,7 @@ class Driver(Engine):
         # A scheduler times a wait by the clock. If the clock has gone back, we sleep here instead.
         if run.scheduled and left > _WORTH_A_HANDOVER and self._clock.now() >= self._fold.waiting_since:
             raise _KeepWaiting(waiting.reason)
-        while left > 0 and terms == root.shared_terms:
+        while left > 0 and (terms == root.shared_terms or waiting.reason is Reason.SLEEPING):
             await self._clock.sleep(nap := min(left, _RECHECK_SECONDS) if root.shared else left)
             left = min(left - nap, run.wait_left())
             if root.shared:

@@ -272,8 +272,12 @@ class Run:
                 or not fold.step
                 or (State.EVALUATING in fold.passed and not self.unfinished(State.IMPROVING))
             )
-            if new_step and self.recorder.machine.can(phase) and (stop := self._out_of_steps()):
-                raise stop
+            if (
+                new_step
+                and self.recorder.machine.can(phase)
+                and (due := self._out_of_steps() or self._sleep())
+            ):
+                raise due
             self.recorder.move(phase, new_step=new_step)
             self._unrecorded, self._phase_scope, self.accounts.in_use = None, None, False
             if new_step:
@@ -382,6 +386,14 @@ class Run:
             used = f"all {policy.max_steps:,} steps are" if policy.max_steps > 1 else "its one step is"
             return Stop(Reason.MAX_STEPS, f"{used} used")
         return self.out_of_time() if policy.timeout and fold.elapsed >= policy.timeout else None
+
+    def _sleep(self) -> Wait | None:
+        """What is left of the sleep that this cycle asked for, unless the run comes from that wait."""
+        fold = self.fold
+        if not fold.sleep_until or (fold.waiting and fold.waiting.reason is Reason.SLEEPING):
+            return None
+        left = fold.sleep_until - self.recorder.clock.now()
+        return Wait(Reason.SLEEPING, f"for {show_seconds(left)}", left) if left > 0 else None
 
     def _record_finish(self) -> None:
         if self._unrecorded:

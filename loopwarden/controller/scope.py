@@ -49,6 +49,7 @@ class Scope:
     fans_out = False
     """It has made calls from several tasks or threads."""
     task: asyncio.Task[Any] | None = None
+    asked_to_sleep = False
     _queued, _queued_seconds = 0, 0.0
 
     def __init__(self, context: Any, name: str, function: Callable[..., Any] | None = None) -> None:

@@ -106,13 +106,15 @@ class ToolRun:
         remembered: dict[str, str] | None = None,
     ) -> None:
         """Record the call's one result. `tool` is given if it ran, or may have."""
-        call, (text, error), own = self._call, outcome, {}
+        call, (text, error, images), own = self._call, outcome, {}
         effect, polling = (tool.effect, tool.polling) if tool else (None, False)
         if self._key:  # the callback gets the value, so the text is only for people to read
             text = text if error else cut(text, _LONGEST_SHOWN)
             own = plain({"key": self._key, "arguments": call.arguments, "value": self.value}, money=str)
             own["conversation"] = self.conversation
             own["untyped"] = bool(tool and self._run.recorder.store and is_untyped(self.value, tool.handler))
+        elif images:
+            own["images"] = images
         finished = ev.ToolFinished(
             call.id, call.name, text, error, cached, effect, polling, remembered or {}, **own
         )

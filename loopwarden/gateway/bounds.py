@@ -8,10 +8,8 @@ from dataclasses import dataclass
 
 from loopwarden.gateway.request import ProgramRequest
 from loopwarden.gateway.upstreams import Route
+from loopwarden.models.token_bounds import image_tokens
 
-# An image's bytes say nothing of its tokens. These cover the largest image that the providers take.
-_CLAUDE_IMAGE = 5_000
-_IMAGE = 50_000
 _UNSEEN_REASONING = 16_384  # beyond its bytes, for encrypted reasoning that did not come through this run
 _LOOSE_END = 4  # programs rewrite the last few parts of a request, to move a reminder or a cache mark
 
@@ -37,7 +35,7 @@ def input_bound(
 
     `encrypted` gives the tokens behind each piece of encrypted reasoning that the run has seen written.
     """
-    parts, image = request.parts, _CLAUDE_IMAGE if route.profile.model.claude else _IMAGE
+    parts, image = request.parts, image_tokens(route.tariff.name)
     reasoning = [encrypted.get(part.seal, _UNSEEN_REASONING) if part.seal else 0 for part in parts]
     sizes = [part.size + image * part.images for part in parts]
     bound = sum(request.frame.values()) + sum(sizes) + sum(reasoning)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import itertools
 import json
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from loopwarden.agent import Setup
 from loopwarden.amounts import Amount, seconds
 from loopwarden.errors import UsageError, require
+from loopwarden.images import Image
 from loopwarden.integrations.mcp_address import ServerAddress
 from loopwarden.journal.spec import NeedKind
 from loopwarden.log import log
@@ -78,12 +80,14 @@ class MCP:
             await connection.close()
 
     def _tool(self, connection: Connection, remote: types.Tool, name: str) -> Tool:
-        async def call(**arguments: Any) -> str:
+        async def call(**arguments: Any) -> str | list[str | Image]:
             result = await connection.call(remote.name, arguments)
-            text = connection.redacted(_text(result))
+            parts = _parts(result)
+            text = connection.redacted("\n".join(part for part in parts if isinstance(part, str)))
             if result.is_error:
                 raise ToolError(text or "the server reported an error")
-            return text
+            images = [part for part in parts if isinstance(part, Image)]
+            return [*filter(None, [text]), *images] if images else text
 
         effect: Effect = "write"
         if self._trust and (hints := remote.annotations):
@@ -98,12 +102,15 @@ def _free_name(name: str, server: str, taken: Container[str]) -> str:
     return next(each for each in itertools.chain([name[:64], longer[:64]], numbered) if each not in taken)
 
 
-def _text(result: types.CallToolResult) -> str:
+def _parts(result: types.CallToolResult) -> list[str | Image]:
     if not result.content and result.structured_content is not None:
-        return json.dumps(result.structured_content, ensure_ascii=False)
-    parts = []
-    for block in result.content:
-        item = getattr(block, "resource", block)
-        about = getattr(item, "uri", None) or getattr(item, "mime_type", "")
-        parts.append(getattr(item, "text", f"[{block.type} not shown: {about}]"))
-    return "\n".join(parts)
+        return [json.dumps(result.structured_content, ensure_ascii=False)]
+    return [_part(block.type, getattr(block, "resource", block)) for block in result.content]
+
+
+def _part(kind: str, item: object) -> str | Image:
+    if data := getattr(item, "data", None) or getattr(item, "blob", None):
+        with contextlib.suppress(ValueError):  # it is audio, or an image of a type that no model takes
+            return Image(base64.b64decode(data))
+    about = getattr(item, "uri", None) or getattr(item, "mime_type", "")
+    return getattr(item, "text", f"[{kind} not shown: {about}]")

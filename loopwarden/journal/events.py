@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, dataclass_transform
 
 from loopwarden.budget import Spend
 from loopwarden.fsm import State
+from loopwarden.images import Image
 from loopwarden.journal.codec import plain
 from loopwarden.journal.values import Carried, Policy, Question, Reason
 from loopwarden.messages import Finish, Message, Usage
@@ -52,11 +53,13 @@ class Entry(NamedTuple):
     event: Event
 
     def to_dict(self, *, private: bool = False) -> dict[str, Any]:
-        """JSON data. The model's private reasoning is left out unless asked for."""
+        """JSON data. A model's private reasoning and its images are left out unless asked for."""
         data = plain(self.event)
         for message in [] if private else [data.get("message"), *data.get("messages", ())]:
             if isinstance(message, dict):
-                del message["echo"]
+                del message["echo"], message["images"]
+        if not private:
+            data.pop("images", None)
         return {"seq": self.seq, "step": self.step, "at": self.at, "kind": self.event.kind, "data": data}
 
 
@@ -114,6 +117,12 @@ class Waiting(Event):
     detail: str = ""
     until: float | None = None
     question: Question | None = None
+
+
+class SleepAsked(Event):
+    """A callback has asked that the next cycle begin no sooner than this."""
+
+    until: float
 
 
 class Answered(Event):
@@ -397,10 +406,12 @@ class ToolFinished(Event):
     conversation: str = ""
     untyped: bool = False
     """As in `Finished`."""
+    images: tuple[Image, ...] = ()
+    """Those that the model is shown. `result` has a few words in place of each."""
 
 
 ENGINE_EVENTS = frozenset(
     {Started, Resumed, Moved, Waiting, Answered, Stopping, Ended, Began, Yielded, Finished}
-    | {Held, Spent, Capped, Crossed, Said, ModelDown, ModelUp, Tightened, ToolPaid, ChildStarted}
+    | {Held, Spent, Capped, Crossed, Said, ModelDown, ModelUp, Tightened, ToolPaid, ChildStarted, SleepAsked}
 )
 """These move the run or its money, so only the Controller records them."""

@@ -118,6 +118,8 @@ class RunState:
     """The keys of the runs that this cycle has started."""
     failed_children: set[str] = field(default_factory=set)
     paid_tools: set[str] = field(default_factory=set)
+    sleep_until: float = 0.0
+    """The next cycle begins no sooner."""
 
     def apply(self, entry: ev.Entry) -> None:
         event, since, self.at = entry.event, self.at, entry.at
@@ -193,6 +195,8 @@ class RunState:
                 self._cross(event)
             case ev.Waiting():
                 self._wait(event, entry.at)
+            case ev.SleepAsked():
+                self.sleep_until = event.until
             case ev.Answered():
                 self._answer(event)
             case ev.Said():
@@ -274,7 +278,7 @@ class RunState:
             self.results, self.passed, self.answers = {}, [], {}
             self.evaluation, self.final, self.in_callback = None, False, False
             self.attempts = self.failures = 0
-            self.faults_since, self.waited = {}, 0.0
+            self.faults_since, self.waited, self.sleep_until = {}, 0.0, 0.0
             self.replies, self.faults, self.tool_starts, self.tool_results = {}, {}, {}, {}
             self.writes, self.children, self.failed_children, self.paid_tools = {}, set(), set(), set()
         elif event.to in PHASES and source in PHASES and source not in self.passed:
@@ -287,7 +291,7 @@ class RunState:
         self.must_cool &= event.reason is not Reason.BUDGET_COOLDOWN
         self._forget_polls()
         if event.until is not None:
-            self.waited += max(0.0, event.until - at)
+            self.waited += 0 if event.reason is Reason.SLEEPING else max(0.0, event.until - at)
             return
         self.faults, self.waited = {}, 0.0
         if event.reason is not Reason.HANDOVER:  # a person will resume it, and wants every model tried

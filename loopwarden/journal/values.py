@@ -44,6 +44,7 @@ class Reason(StrEnum):
     REFILL = "refill"
     WAITING_OUT = "waiting_out"
     RECOVERING = "recovering"
+    SLEEPING = "sleeping"
 
     # Waits that park the run until it is resumed.
     ESCALATION = "escalation"

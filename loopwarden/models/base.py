@@ -30,6 +30,9 @@ class Request:
     """A JSON Schema for the reply. A model may ignore it, so the caller must validate the reply."""
     memo: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
     """The same for all requests of one conversation. A model may keep work here for the next."""
+    temperature: float | None = None
+    stream: bool = False
+    """Whether to stream this reply, even if the model was made not to."""
 
 
 @dataclass(frozen=True, slots=True)

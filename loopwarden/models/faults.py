@@ -58,6 +58,8 @@ def classify(status: int, error: Any, headers: Mapping[str, str]) -> Fault:
         return Fault.NO_CREDIT
     if status == 413 or (status != 429 and _OVERFLOW.search(text)):  # a rate limit can count tokens too
         return Fault.OVERFLOW
+    if "image input is not supported" in text:  # llama.cpp gives that a 500
+        return Fault.FATAL
     passing = status in (408, 409, 425, 429) or (status >= 500 and status != 501)
     retry = {"true": True, "false": False}.get(headers.get("x-should-retry", ""), passing)
     return Fault.TRANSIENT if retry else Fault.FATAL

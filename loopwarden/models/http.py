@@ -22,6 +22,7 @@ from loopwarden.models.formats.wire import Draft
 from loopwarden.models.garbled import Repetition, leaks_call
 from loopwarden.models.prices import Price
 from loopwarden.models.profiles import PROFILES, Profile, profile_for, split
+from loopwarden.models.refused_images import refuse_images, without_refused_images
 from loopwarden.models.repair import repair
 from loopwarden.models.request_body import FORMATS, BodyWriter
 from loopwarden.models.tariff import Tariff
@@ -131,6 +132,14 @@ class HttpModel:
 
     async def complete(self, request: Request) -> Reply:
         """Make one attempt, or raise ModelError. Called directly, it is under no cap."""
+        while True:
+            try:
+                return await self._with_or_without_schema(without_refused_images(request, self.name))
+            except ModelError as error:
+                if not refuse_images(request, self.name, error):  # which is free, so the hold still stands
+                    raise
+
+    async def _with_or_without_schema(self, request: Request) -> Reply:
         writer = self._writer
         try:
             return await self._complete(request, writer)

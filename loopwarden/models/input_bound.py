@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from loopwarden.models.token_bounds import image_excess
+
 
 @dataclass
 class InputBound:
@@ -18,22 +20,29 @@ class InputBound:
     """The provider's count of the last request, with its reply. 0 when there is none to go by."""
     added: int = 0
     frame: int = 0
+    images: int = 0
+    images_added: int = 0
 
-    def grow(self, size: int) -> None:
+    def grow(self, size: int, images: int = 0) -> None:
         self.size += size
         self.added += size
+        if images:
+            self.images += images
+            self.images_added += images
 
     def restart(self) -> None:
         """The messages have been rewritten, so the last count says nothing of them."""
-        self.size = self.reported = 0
+        self.size = self.reported = self.images = 0
 
     def counted(self, tokens: int, frame: int) -> None:
         """All the messages so far take at most `tokens`, by the provider's count."""
-        self.reported, self.added, self.frame = tokens, 0, frame
+        self.reported, self.added, self.images_added, self.frame = tokens, 0, 0, frame
 
-    def input_bound(self, frame: int, frame_size: int) -> int:
-        """No fewer tokens than the next request will have."""
-        return self.reported + self.added if self.reported and frame == self.frame else frame_size + self.size
+    def input_bound(self, frame: int, frame_size: int, model: str = "") -> int:
+        """No fewer tokens than the next request to `model` will have."""
+        if self.reported and frame == self.frame:
+            return self.reported + self.added + image_excess(model, self.images_added)
+        return frame_size + self.size + image_excess(model, self.images)
 
     def input_estimate(self, frame_size: int) -> int:
         return self.reported + self.added // 3 if self.reported else (frame_size + self.size) // 3

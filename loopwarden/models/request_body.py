@@ -67,7 +67,9 @@ class BodyWriter:
         )
         body = FORMATS[profile.format].write(request, profile)
         body |= {"model": self.model, profile.cap: request.max_output_tokens}
-        if self.stream:
+        if request.temperature is not None:
+            body["temperature"] = request.temperature
+        if self.stream or request.stream:
             body["stream"] = True
             if profile.format == "chat":
                 body["stream_options"] = {"include_usage": True}

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from functools import lru_cache
 from json.encoder import encode_basestring
 from typing import Any
 
 from loopwarden.messages import Message, ToolSpec, Usage
+from loopwarden.models.capabilities import capabilities
 from loopwarden.models.schemas import flattened, strict
 
 # Tokens that chat templates and providers add around what is sent.
@@ -17,6 +19,9 @@ _SCHEMA_PREAMBLE = 1024  # and with a schema for the reply
 _TOOL = 32
 _MESSAGE = 32
 _CALL = 48
+# An image's bytes say nothing of its tokens. These cover the largest image that the providers take.
+IMAGE = 5_000
+_IMAGE_BUT_FOR_CLAUDE = 50_000
 
 
 def request_size(system: str, tools: Sequence[ToolSpec], output_schema: dict[str, Any] | None = None) -> int:
@@ -32,8 +37,19 @@ def request_size(system: str, tools: Sequence[ToolSpec], output_schema: dict[str
     return size
 
 
+@lru_cache(maxsize=256)
+def image_tokens(model: str) -> int:
+    """The most tokens that one image takes with this model, which is named `provider:name`."""
+    return IMAGE if capabilities(model.partition(":")[2]).claude else _IMAGE_BUT_FOR_CLAUDE
+
+
+def image_excess(model: str, images: int) -> int:
+    """What this many images may take beyond the size of their messages."""
+    return images and images * (image_tokens(model) - IMAGE)
+
+
 def message_size(message: Message) -> int:
-    """The most tokens that `message` adds to a request."""
+    """The most tokens that `message` adds to a request, apart from any `image_excess`."""
     return _visible(message) + (0 if message.echo is None else len(json.dumps(message.echo)))
 
 
@@ -46,7 +62,7 @@ def carried(reply: Message, usage: Usage) -> int:
 
 
 def _visible(message: Message) -> int:
-    size = _MESSAGE + _bytes(message.text) + len(message.call_id)
+    size = _MESSAGE + _bytes(message.text) + len(message.call_id) + IMAGE * len(message.images)
     for call in message.calls:
         # Templates write arguments out again, at worst with spaces and ASCII escapes as here.
         # They may also repeat the name over the call's result.

@@ -22,11 +22,11 @@ class ToolContext:
     """Set when a blocking tool should give up. A coroutine is simply cancelled."""
     remembered: dict[str, str] = field(default_factory=dict)
 
-    def call(self, model: Any, prompt: str, **options: Any) -> Any:
+    def call(self, model: Any, prompt: Any, **options: Any) -> Any:
         """Ask a model under the run's caps, as `Context.call` does."""
         return self.run.call(model, prompt, **options)
 
-    async def acall(self, model: Any, prompt: str, **options: Any) -> Any:
+    async def acall(self, model: Any, prompt: Any, **options: Any) -> Any:
         """`call`, for a coroutine."""
         return await self.run.acall(model, prompt, **options)
 

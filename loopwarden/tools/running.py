@@ -14,10 +14,12 @@ from typing import Any, NamedTuple
 from loopwarden.amounts import show_seconds
 from loopwarden.concurrency import StillRunning, offload
 from loopwarden.errors import StoreError
+from loopwarden.images import Image
 from loopwarden.journal.codec import plain
 from loopwarden.text import cut, encodable
 from loopwarden.tools.context import ToolContext
 from loopwarden.tools.declare import Tool, ToolError
+from loopwarden.tools.images import without_images
 
 LONGEST_RESULT = 1_000_000
 """Characters of one result that the journal keeps."""
@@ -26,6 +28,7 @@ LONGEST_RESULT = 1_000_000
 class Outcome(NamedTuple):
     text: str
     error: bool = False
+    images: tuple[Image, ...] = ()
 
 
 def failure(kind: str, message: str) -> Outcome:
@@ -112,7 +115,11 @@ async def _awaited(value: Any) -> Any:
 
 
 def success(value: Any) -> Outcome:
-    return Outcome(encodable(cut(value if isinstance(value, str) else _as_text(value), LONGEST_RESULT)))
+    text = value if isinstance(value, str) else _as_text(value)
+    images: list[Image] = []
+    if text is not value and '"media_type": "image/' in text:  # which spares other values a second reading
+        text = _as_text(without_images(value, images))
+    return Outcome(encodable(cut(text, LONGEST_RESULT)), images=tuple(images))
 
 
 def _as_text(value: Any) -> str:

@@ -357,7 +357,7 @@ def test_a_cut_reply_is_returned_only_where_the_caller_set_that_cap():
         (lambda ctx: ctx.call("gpt", "hi"), "PROVIDER:NAME"),
         (lambda ctx: ctx.call(None, "hi"), "or is a Model"),
         (lambda ctx: ctx.call(ScriptedModel([]), " "), "the prompt is empty"),
-        (lambda ctx: ctx.call(ScriptedModel([]), ["hi"]), "must be text"),
+        (lambda ctx: ctx.call(ScriptedModel([]), 7), "must be text"),
         (lambda ctx: ctx.call(ScriptedModel([]), "hi", max_output_tokens=0), "at least 1"),
         (
             lambda ctx: ctx.call(ScriptedModel([]), "hi", output=threading.Thread),

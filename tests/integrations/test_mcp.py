@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from loopwarden import Agent, Settings, UsageError, launch, open_store
+from loopwarden import Agent, Image, Settings, UsageError, launch, open_store
 from loopwarden.integrations.mcp import MCP
 from loopwarden.testing import ScriptedModel
 from loopwarden.workspace import Workspace
+from tests.support.images import images_in, png
 from tests.support.processes import cli_json, start, until
 from tests.support.provider import Provider
 
@@ -137,3 +138,11 @@ def test_a_workspace_protects_the_servers_script_but_not_its_data(tmp_path):
     model = ScriptedModel([writes, "done"])
     result = Agent(model, extensions=[Workspace(tmp_path / "work"), server]).run("go")
     assert (result.tool_calls, script.read_text(), data.read_text()) == (2, source, "new")
+
+
+@pytest.mark.slow
+def test_a_servers_image_reaches_the_model_and_its_audio_is_named():
+    with Provider([("snap", {"data": Image(png()).data}), "done"]) as server:
+        Agent(server.model("messages"), extensions=[MCP(COMMAND)], budget=1).run("Look.")
+    assert images_in(server.requests[1].body) == [png()]
+    assert "snap answered" in (said := server.requests[1].results[0]) and "audio not shown" in said

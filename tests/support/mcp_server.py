@@ -11,7 +11,7 @@ from mcp import types
 from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 
-NAMES = ["search", "calculate", "files.env", "fail", "sleep", "die", "hang_once"]
+NAMES = ["search", "calculate", "files.env", "fail", "sleep", "die", "hang_once", "snap"]
 
 
 async def list_tools(context, params):
@@ -27,6 +27,10 @@ async def call_tool(context, params):
     text = f"{params.name} answered"
     if params.name == "files.env":
         text = " ".join(os.environ)
+    elif params.name == "snap":
+        picture = types.ImageContent(data=params.arguments["data"], mime_type="image/png")
+        sound = types.AudioContent(data="UklGRg==", mime_type="audio/wav")
+        return types.CallToolResult(content=[types.TextContent(text=text), picture, sound])
     elif params.name == "sleep":
         await asyncio.sleep(100)
     elif params.name == "die":

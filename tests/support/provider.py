@@ -43,6 +43,7 @@ KEYS = {"OPENAI_API_KEY": KEY, "ANTHROPIC_API_KEY": KEY}
 _TOKEN = re.compile(rb" ?[g-zG-Z][a-zA-Z]{0,3}| ?[a-fA-F][g-z][a-z]{0,2}|.", re.DOTALL)
 _TOOL_PREAMBLE = 340
 _SCHEMA_PREAMBLE = 200
+_IMAGE = {True: 4784, False: 48_169}  # the dearest that Claude takes, and that gpt-4o-mini does
 
 
 @dataclass(frozen=True)
@@ -204,6 +205,7 @@ class Provider:
             8 + tokens(seen.system) + tools + (_SCHEMA_PREAMBLE + tokens(json.dumps(schema)) if schema else 0)
         )
         sizes = list(accumulate(map(_turn_tokens, seen.messages), initial=frame))
+        sizes[-1] += _IMAGE[seen.format == "messages"] * _images(seen.body)
         seen.input_tokens = sizes[-1]
         if self._window and seen.input_tokens + (seen.cap or 0) > self._window:
             raise Invalid(
@@ -242,6 +244,13 @@ def _answer(reply):
 def _turn_tokens(turn):
     calls = sum(8 + tokens(f"{id} {name} {json.dumps(arguments)}") for id, name, arguments in turn.calls)
     return 5 + tokens(turn.text) + tokens(turn.call_id) + tokens(turn.reasoning) + calls
+
+
+def _images(value):
+    if isinstance(value, dict):
+        shown = value.get("type") in ("image", "input_image", "image_url", "computer_screenshot")
+        return int(shown) or _images([value.get(name) for name in ("messages", "input", "content", "output")])
+    return sum(map(_images, value)) if isinstance(value, list) else 0
 
 
 def _check_pairs(turns):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import Any
 
+from loopwarden.images import Image
 from loopwarden.messages import Message, ToolCall, Usage
 from loopwarden.models.base import Request
 from loopwarden.models.formats.wire import (
@@ -31,7 +32,7 @@ _DELTAS = {
 
 
 def headers(key: str) -> dict[str, str]:
-    return {"x-api-key": key, "anthropic-version": "2023-06-01"}
+    return ({"x-api-key": key} if key else {}) | {"anthropic-version": "2023-06-01"}
 
 
 def write(request: Request, profile: Profile) -> Json:
@@ -59,10 +60,16 @@ def write(request: Request, profile: Profile) -> Json:
 
 
 def _blocks(message: Message) -> list[Json]:
+    images = list(map(_image, message.images))
     if message.role == "tool":
         result = {"type": "tool_result", "tool_use_id": message.call_id, "is_error": message.error}
-        return [result | {"content": _said(message.text)["text"]}]
-    return list(replay(message, _said, _call)) or [_said("")]
+        said = _said(message.text)
+        return [result | {"content": [said, *images] if images else said["text"]}]
+    return [*images, *replay(message, _said, _call)] or [_said("")]
+
+
+def _image(image: Image) -> Json:
+    return {"type": "image", "source": {"type": "base64", "media_type": image.media_type, "data": image.data}}
 
 
 def _said(text: str) -> Json:

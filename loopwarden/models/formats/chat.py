@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
+from loopwarden.images import Image
 from loopwarden.messages import Message, Usage
 from loopwarden.models.base import Request
 from loopwarden.models.formats.wire import (
@@ -33,15 +36,19 @@ def headers(key: str) -> dict[str, str]:
 
 def write(request: Request, profile: Profile) -> Json:
     messages: list[Json] = [{"role": "system", "content": request.system}] if request.system else []
-    for message in request.messages:
-        if message.role == "assistant":
-            messages.append(_assistant(message, profile))
-        elif message.role == "tool":
-            messages.append({"role": "tool", "tool_call_id": message.call_id, "content": message.text})
-        elif messages and messages[-1]["role"] == "user":  # many chat templates insist on turns
-            messages[-1]["content"] += f"\n\n{message.text}"
+    for role, group in groupby(request.messages, lambda message: message.role):
+        turn = list(group)
+        if role == "assistant":
+            messages += (_assistant(message, profile) for message in turn)
+        elif role == "tool":
+            messages += (
+                {"role": "tool", "tool_call_id": each.call_id, "content": each.text} for each in turn
+            )
+            if images := [image for each in turn for image in each.images]:  # only the user may send any
+                _add_user(messages, "These are the images of the tool results above, in order.", images)
         else:
-            messages.append({"role": "user", "content": message.text})
+            for each in turn:
+                _add_user(messages, each.text, each.images)
     if profile.marks_cache and request.purpose == "plan":
         _mark_cache(messages)
     body: Json = {"messages": messages}
@@ -59,6 +66,22 @@ def write(request: Request, profile: Profile) -> Json:
     return body
 
 
+def _add_user(messages: list[Json], text: str, images: Sequence[Image]) -> None:
+    """It joins a user message just before it, since many chat templates insist on turns."""
+    before = messages.pop()["content"] if messages and messages[-1]["role"] == "user" else None
+    content: str | list[Json]
+    if images or isinstance(before, list):
+        shown = [{"type": "image_url", "image_url": {"url": image.url}} for image in images]
+        content = [*(before if isinstance(before, list) else _parts(before)), *shown, *_parts(text)]
+    else:
+        content = text if before is None else f"{before}\n\n{text}"
+    messages.append({"role": "user", "content": content})
+
+
+def _parts(text: str | None) -> list[Json]:
+    return [{"type": "text", "text": text}] if text else []
+
+
 def _mark_cache(messages: list[Json]) -> None:
     """Mark the system text, the end of the last request and the end of this one, as in Anthropic's format."""
     roles = [*(message["role"] for message in messages), "assistant"]
@@ -67,6 +90,8 @@ def _mark_cache(messages: list[Json]) -> None:
         if isinstance(message["content"], str):
             text = message["content"] if message["content"].strip() else "(empty)"  # blank text is refused
             message["content"] = [{"type": "text", "text": text} | CACHE_MARK]
+        else:
+            message["content"][-1] |= CACHE_MARK
 
 
 def _assistant(message: Message, profile: Profile) -> Json:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from loopwarden.messages import ToolCall
+from loopwarden.messages import Message, ToolCall
 from loopwarden.models.base import Request
 from loopwarden.models.formats import chat
 from loopwarden.models.formats.wire import (
@@ -30,9 +30,10 @@ def write(request: Request, profile: Profile) -> Json:
         if message.role == "assistant":
             items += replay(message, _said, _call)
         elif message.role == "tool":
-            items.append({"type": "function_call_output", "call_id": message.call_id, "output": message.text})
+            result = {"type": "function_call_output", "call_id": message.call_id}
+            items.append(result | {"output": _content(message)})
         else:
-            items.append({"role": "user", "content": message.text})
+            items.append({"role": "user", "content": _content(message)})
     body: Json = {"input": items, "store": False}
     if profile.model.efforts != ():  # models that cannot reason refuse this
         body["include"] = ["reasoning.encrypted_content"]
@@ -53,6 +54,13 @@ def write(request: Request, profile: Profile) -> Json:
     if schema := request.output_schema:
         body["text"] = {"format": {"type": "json_schema", "name": "reply", "strict": True, "schema": schema}}
     return body
+
+
+def _content(message: Message) -> str | list[Json]:
+    if not message.images:
+        return message.text
+    images = [{"type": "input_image", "image_url": image.url, "detail": "auto"} for image in message.images]
+    return [*images, {"type": "input_text", "text": message.text}] if message.text else images
 
 
 def _said(text: str) -> Json:

@@ -232,7 +232,7 @@ def read_steps(store: Store, run_id: str, first: int = 0, last: int | None = Non
 
 _OUR_NOTES = (SUMMARY_PART, "gateway.", "program_conversation")
 _SILENT = {ev.Moved, ev.Began, ev.Yielded, ev.Offered, ev.Headline, ev.Resumed, ev.Ended}
-_SILENT |= {ev.Tightened, ev.ToolPaid, ev.ChildStarted}
+_SILENT |= {ev.Tightened, ev.ToolPaid, ev.ChildStarted, ev.SleepAsked}
 
 
 def _is_remark(event: ev.Waiting | ev.Stopping, last: Item) -> bool:
