@@ -149,7 +149,7 @@ def _from_file(file: Path | None) -> _Layer:
             if (name := known_name(key, _KEYS)) in seen:
                 raise UsageError(f"{name} is set twice")
             seen.add(name)
-            if name == "workspace":
+            if name in ("workspace", "tasks"):
                 value = _beside(file, OPTIONS[name].parse(value, name))
             elif name in ("tools", "read"):
                 value = [_beside(file, each) for each in _TEXTS(value, name)]

@@ -18,6 +18,7 @@ from loopwarden.journal import Home, Result, RunSpec, Store, open_store
 from loopwarden.journal.spec import Need, NeedKind
 from loopwarden.masking import MASK
 from loopwarden.settings import DEFAULTS, OPTIONS, Group, Settings
+from loopwarden.textfiles import locate
 from loopwarden.tools import BUILT_IN, load_tools
 
 if TYPE_CHECKING:
@@ -111,6 +112,8 @@ def absolute(settings: Settings) -> Settings:
             "tools": [str(Path(file).expanduser().resolve()) for file in settings.tools],
             "mcp": [anchored(server, Path.cwd()) for server in settings.mcp],
             "workspace": settings.workspace and str(Path(settings.workspace).expanduser().resolve()),
+            "tasks": settings.tasks
+            and str(locate(settings.tasks, Path(settings.workspace or "").expanduser())),
         }
     )
 

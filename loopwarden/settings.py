@@ -148,6 +148,12 @@ def _repeats(value: Any, what: str) -> int:
     return number
 
 
+def _jobs(value: Any, what: str) -> int:
+    if not 1 <= (number := count(value, what)) <= 64:
+        raise UsageError(f"{what} must be from 1 to 64, not {value}")
+    return number
+
+
 def _group(group: Group) -> Callable[[Any, Parser, str, str], Any]:
     return lambda default, *option: field(default=default, metadata={"option": Option(*option, group)})  # type: ignore[call-arg]
 
@@ -262,6 +268,9 @@ class Settings:
         (), _texts, "GLOB", "Files, such as notes and logs, that stay when an attempt is undone.")
     branch: str | None = _of_workspace(
         None, _text, "NAME", "Leave the folder alone, and deliver the work as commits on this new branch.")
+    tasks: str | None = _of_workspace(
+        None, _text, "FILE", "Work through the open boxes of this Markdown list, each as a run of its own.")
+    jobs: int = _of_workspace(1, _jobs, "N", "Work on this many of the list's tasks at once.")
     allow_port: tuple[int, ...] = _of_workspace(
         (), _ports, "N", "Let sandboxed commands reach the service on this port of localhost.")
     read: tuple[str, ...] = _of_workspace(

@@ -4,12 +4,19 @@ from __future__ import annotations
 
 import json
 import os
+from pathlib import Path
 from typing import BinaryIO
 
 from loopwarden.errors import UsageError
 
 LARGEST = 4_000_000
 """Bytes in one file."""
+
+
+def locate(file: str | os.PathLike[str], folder: Path) -> Path:
+    """A relative path is from the working folder, or from `folder` if the file is only there."""
+    path = Path(file).expanduser()
+    return (folder / path if not os.path.exists(path) and os.path.exists(folder / path) else path).resolve()
 
 
 def read_text(path: str | os.PathLike[str]) -> str:

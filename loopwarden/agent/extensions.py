@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +14,7 @@ from loopwarden.concurrency import Callback
 from loopwarden.controller import Context, Controller
 from loopwarden.errors import UsageError
 from loopwarden.guards import Verdict
+from loopwarden.journal import Result
 from loopwarden.journal import events as ev
 from loopwarden.settings import Settings
 from loopwarden.text import encodable
@@ -63,6 +64,10 @@ class Turn:
         self.context.flag(guard, verdict, evidence, steps, stuck=stuck)
 
 
+Delegate = Callable[[Context, str, str, Mapping[str, Any], object], Awaitable[Result]]
+"""Starts or resumes a child like the run itself. It takes its id, goal, own bounds and assignment."""
+
+
 @dataclass(eq=False)
 class Setup:
     """What an extension may add to a run, before its first phase."""
@@ -90,6 +95,10 @@ class Setup:
     """Files with secrets. A workspace keeps them from the model and out of its snapshots."""
     briefing: Briefing = field(default_factory=Briefing)
     """The run's `lessons`, and the user's `guidance`, as they grow."""
+    delegate: Delegate | None = None
+    """If the run has a task list, how it starts a child. The model then works only in those children."""
+    assignment: object = None
+    """In such a child, what its parent gave it."""
 
     def add_tools(self, tools: Iterable[Tool]) -> None:
         """Give the model these tools too. A name that another tool has is an error."""

@@ -73,8 +73,8 @@ class Runner(ABC):
     def missing(self, spec: RunSpec) -> list[Need]:
         return [need for need in spec.needs if not need.is_among(self._needs())]
 
-    def run(self, goal: str, *, run_id: str | None = None, parent: Parent = ...) -> Result:
-        """Work on a goal until the run completes, stops or parks.
+    def run(self, goal: str = "", *, run_id: str | None = None, parent: Parent = ...) -> Result:
+        """Work on a goal until the run completes, stops or parks. With a task list, the goal is optional.
 
         From a callback or a tool it is a child run, under that run's caps, unless `parent` is None.
         """
@@ -82,7 +82,7 @@ class Runner(ABC):
         return self._block_on(partial(self._begin, Start("run", run_id, goal)), parent, "arun")
 
     async def arun(
-        self, goal: str, *, run_id: str | None = None, slice: Slice | None = None, parent: Parent = ...
+        self, goal: str = "", *, run_id: str | None = None, slice: Slice | None = None, parent: Parent = ...
     ) -> Result:
         """`run`, for a coroutine.
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -24,6 +24,7 @@ from loopwarden.budget import Thresholds
 from loopwarden.clock import Clock
 from loopwarden.concurrency import offload, run_sync
 from loopwarden.controller import Context, Controller, Slice
+from loopwarden.controller.children import drive_child, slice_under
 from loopwarden.controller.fallbacks import Fallback
 from loopwarden.controller.model_call import check_priced
 from loopwarden.controller.notifier import command_files
@@ -35,7 +36,7 @@ from loopwarden.journal import Result, RunSpec, Store, home_folder
 from loopwarden.journal import events as ev
 from loopwarden.journal.spec import OWN_PROGRAM, Need, NeedKind
 from loopwarden.models import Model
-from loopwarden.settings import Settings
+from loopwarden.settings import CHANGEABLE, Settings
 from loopwarden.text import encodable
 from loopwarden.tools import Tool
 
@@ -87,6 +88,8 @@ class Start:
     changes: Mapping[str, Any] = field(default_factory=dict)
     """The settings that a resume changes for good."""
     from_step: int | None = None
+    assignment: object = None
+    """For a child that works on one task of a list, what its parent gives it."""
 
     @property
     def earlier(self) -> str | None:
@@ -101,6 +104,9 @@ class Session:
         self._parts, self._start = parts, start
         self._opened = self._pause_wanted = False
         self._resuming = start.mode in ("resume", "cancel")
+        lists = (getattr(each, "tasks", None) for each in (settings, *parts.extensions))
+        self._list = None if start.assignment else next(filter(None, lists), None)
+        goal = start.goal or (list_goal(self._list) if self._list else "")
         self._spec, in_dollars = self._stored() if self._resuming else self._new()
         if model and (in_dollars or (start.parent and start.parent.dollar_capped)):
             check_priced(model)
@@ -114,7 +120,7 @@ class Session:
             thresholds=Thresholds(*settings.thresholds),
             home=parts.store,
             run_id=start.run_id,
-            goal="" if self._resuming else _checked(start.goal, "the goal"),
+            goal="" if self._resuming else _checked(goal, "the goal"),
             on_escalate=settings.on_escalate,
             shared_budget=None if self._resuming else settings.shared_budget,
             cooldown=settings.cooldown,
@@ -124,7 +130,7 @@ class Session:
             models=[model] if model else [],
             model_retries=settings.model_retries,
             tool_timeout=settings.tool_timeout,
-            **self._limits(),
+            **(bounds.limits(settings, paid=True, defaults={}) if self._list else self._limits()),
         )
         if model:
             in_workspace = any(need.kind is NeedKind.WORKSPACE for need in parts.needs)
@@ -154,6 +160,7 @@ class Session:
             briefing=self.conversation,
         )
         setup.cancelling, setup.longest_result = start.mode == "cancel", self.conversation.longest_result
+        setup.delegate, setup.assignment = self._delegate if self._list else None, start.assignment
         setup.add_tools(parts.tools)
         setup.trusted_files += command_files(parts.settings.notify_command, self._spec.folder)
         self._executor = Executor(setup.tools, self.conversation, parts.settings, parts.notifications)
@@ -176,6 +183,41 @@ class Session:
         self._pause_wanted = True
         if self._opened:
             self.controller.pause()
+
+    async def _delegate(
+        self, ctx: Context, run_id: str, goal: str, share: Mapping[str, Any], assignment: object
+    ) -> Result:
+        """Nobody is asked about the end of a child's share, and it does not rest there."""
+        own: dict[str, Any] = {
+            "tasks": None,
+            "jobs": None,
+            "on_escalate": "continue",
+            "thresholds": (100,) * 4,
+        }
+        settings = self._parts.settings
+        if settings.budget and (self._spec.paid or settings.budget_unit != "usd"):
+            own["budget"] = "unlimited"  # ours binds it, and may be raised
+        parts = replace(self._parts, settings=settings.updated({**own, **share}))
+
+        def session(stored: bool) -> Session:
+            start = Start("run", run_id, goal, parent=ctx, slice=slice_under(ctx), assignment=assignment)
+            if stored:  # a resume may have changed the parent's settings since
+                then, now = parts.store.spec(run_id).settings, parts.settings.to_dict()
+                changes = {name: now.get(name) for name in CHANGEABLE if now.get(name) != then.get(name)}
+                start = replace(start, mode="resume", changes=changes)
+            return self._like_this(parts, start)
+
+        async def drive(run_id: str, stored: bool) -> Result:
+            child = await offload(partial(session, stored))
+            result = await child.drive()
+            if stop := child.controller.stopped_by_parent:
+                raise stop
+            return result
+
+        return await drive_child(ctx, parts.store, run_id, drive)
+
+    def _like_this(self, parts: Parts, start: Start) -> Session:
+        return Session(parts, start)
 
     def _new(self) -> tuple[RunSpec, bool]:
         """The run's spec, and whether it has a cap in dollars."""
@@ -225,6 +267,8 @@ class Session:
             setup.on_evaluate(parts.evaluate)
         if parts.improve:
             setup.on_improve(parts.improve)
+        if setup.delegate:
+            return
         system = "\n\n".join([settings.system or SYSTEM, *setup.instructions])
         specs = [tool.spec for tool in setup.tools.values()]
         planner = Planner(
@@ -282,6 +326,11 @@ def cancel(store: Store, run_id: str, drive: Callable[[Start], Coroutine[Any, An
 def cancel_with(parts: Parts, run_id: str) -> Result:
     """The same with no agent, and so with no need of the run's model, key or tools."""
     return cancel(parts.store, run_id, lambda start: Session(parts, start).drive())
+
+
+def list_goal(file: str | os.PathLike[str]) -> str:
+    """The goal of a run that has a task list, if the user gives none."""
+    return f"The tasks in {os.path.basename(file)}"
 
 
 def _working_folder() -> str | None:

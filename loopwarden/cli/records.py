@@ -20,6 +20,7 @@ from loopwarden.text import brief, counted
 
 if TYPE_CHECKING:
     from loopwarden.journal import Store
+    from loopwarden.workspace import TaskInfo
 
 _LINES_A_STEP = 40
 
@@ -61,14 +62,16 @@ def show(
     as_json: Json = False,
 ) -> None:
     """Show one run: its outcome, its cost and its last steps."""
+    from loopwarden.workspace import list_tasks
     from loopwarden.workspace.judge.outcomes import gains
     from loopwarden.workspace.versions.history import History, own_folder
 
     store = loopwarden.open_store(home, create=False)
     info = store.run(run_id)
     result = info.result
+    tasks = list_tasks(store, run_id)
     if as_json:
-        return say_json(info.to_dict())
+        return say_json(info.to_dict() | ({"tasks": [task.to_dict() for task in tasks]} if tasks else {}))
     why = ": ".join(filter(None, (result.stop_reason, result.detail)))
     children = ", ".join(child.run_id for child in store.runs(parent=run_id))
     spec, history = store.spec(run_id), History.of(store, run_id)
@@ -90,16 +93,25 @@ def show(
         ("layers", own and (own / "layers").exists() and own / "layers"),
         ("guards", ", ".join(result.guards_hit)),
         ("parent", info.parent),
-        ("sub-agents", children),
+        ("sub-agents", not tasks and children),
     ]
     say_table(fact for fact in facts if fact[1])
-    if lines := steps and _last_steps(store, run_id, result.steps - steps + 1):
+    if tasks:
+        say("")
+        say_table([("STATE", "RUN", "COST", "COMMIT", "TASK"), *map(_task_row, tasks)])
+    elif lines := steps and _last_steps(store, run_id, result.steps - steps + 1):
         say("\n" + "\n".join(lines))
-    if result.content:
+    if result.content and not tasks:
         say(f"\n{result.content}")
     if not info.live and (commands := next_commands(result, home, spec)):
         say("\n" + "\n".join(commands[-1:] if info.answer else commands))
     return None
+
+
+def _task_row(task: TaskInfo) -> tuple[str, ...]:
+    remark = task.reason or (task.changed_tests and f"changed {', '.join(task.changed_tests)}")
+    words = brief(task.title) + (f" ({brief(remark, 200)})" if remark else "")
+    return task.state, task.run_id or "", show_dollars(task.cost), (task.commit or "")[:10], words
 
 
 def _last_steps(store: Store, run_id: str, first: int) -> list[str]:

@@ -39,9 +39,10 @@ def run(
     from loopwarden.cli.driving import drive
     from loopwarden.config import load
 
-    text = read_goal(goal, goal_file)
+    settings = load(flags, config)
+    text = "" if settings.tasks and goal is None and goal_file is None else read_goal(goal, goal_file)
     with stdout_set_aside():
-        ready = launch.starting(load(flags, config), text, home=home, run_id=run_id)
+        ready = launch.starting(settings, text, home=home, run_id=run_id)
     return drive(ready, as_json=as_json, verbose=verbose, home=home)
 
 
@@ -188,7 +189,9 @@ def _enter_folder(spec: RunSpec, flags: dict[str, Any]) -> dict[str, Any]:
     """Move to the folder that the run's tools work in. Returns the flags, with paths as they were meant."""
     from loopwarden import config, launch
 
-    paths: dict[str, Any] = {name: flags[name] for name in ("tools", "mcp", "workspace") if name in flags}
+    paths: dict[str, Any] = {
+        name: flags[name] for name in ("tools", "mcp", "workspace", "tasks") if name in flags
+    }
     typed = launch.absolute(Settings().updated(paths))
     if folder := launch.other_folder(spec):
         os.chdir(folder)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from decimal import Decimal
 from typing import Any, TypeVar
@@ -35,6 +36,15 @@ class LowLevel:
         """How much the run may still use before a cap asks or stops it, or None with no cap in this unit."""
         self._run.open()
         return self._run.accounts.headroom(unit)
+
+    def time_left(self) -> Decimal | None:
+        """The seconds until the run's time limit, if it has one."""
+        fold = self._run.fold
+        return Decimal(fold.policy.timeout - fold.elapsed) if fold.policy.timeout else None
+
+    def together(self) -> AbstractContextManager[object]:
+        """The events that are recorded inside it go into one commit. Do nothing else there."""
+        return self._recorder.lock
 
     def model_call(
         self, model: Priced, input_bound: int, most: int, *, whole: int = WHOLE_REPLY, purpose: str = "plan"

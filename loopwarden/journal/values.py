@@ -32,6 +32,7 @@ class Reason(StrEnum):
     GUARD = "guard"
     NO_IMPROVEMENT = "no_improvement"
     BLOCKED = "blocked"
+    TASKS_LEFT = "tasks_left"
     NO_ANSWER = "no_answer"
     CONTEXT_OVERFLOW = "context_overflow"
     DRY_RUN = "dry_run"

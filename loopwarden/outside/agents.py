@@ -120,7 +120,9 @@ class CodingAgent(OutsideRunner):
         self._program = program_for((settings or Settings()).updated(options).agent or "")
         super().__init__(self._program.name, settings, options, extensions, home, clock)
         self._workspace = Workspace.from_settings(self.settings)
-        self.settings = self.settings.updated({"workspace": self._workspace.folder})
+        self.settings = self.settings.updated(
+            {"workspace": self._workspace.folder, "tasks": self._workspace.tasks}
+        )
 
     def _check(self, settings: Settings) -> None:
         check_for_agent(settings)

@@ -40,6 +40,9 @@ class OutsideSession(Session):
     def _paid(self) -> bool:
         return not (self._parts.settings.own_login or (self._model and bounds.is_free(self._model)))
 
+    def _like_this(self, parts: Parts, start: Start) -> Session:
+        return OutsideSession(parts, start, self._model, self._describe)
+
     def _new(self) -> tuple[RunSpec, bool]:
         spec, in_dollars = super()._new()
         return self._describe(replace(spec, paid=self._paid)), in_dollars

@@ -2,13 +2,24 @@
 
 from loopwarden.journal import Store
 from loopwarden.workspace.store.git import WorkspaceError
+from loopwarden.workspace.tasks.overview import TaskInfo, list_tasks
 from loopwarden.workspace.versions.commits import commit
 from loopwarden.workspace.versions.history import diff
 from loopwarden.workspace.versions.pruning import prune_snapshots
 from loopwarden.workspace.versions.restoring import restore
 from loopwarden.workspace.workspace import Workspace
 
-__all__ = ["Workspace", "WorkspaceError", "commit", "diff", "prune_snapshots", "report", "restore"]
+__all__ = [
+    "TaskInfo",
+    "Workspace",
+    "WorkspaceError",
+    "commit",
+    "diff",
+    "list_tasks",
+    "prune_snapshots",
+    "report",
+    "restore",
+]
 
 
 def report(store: Store, run_id: str, *, home: str | None = None) -> str:

@@ -25,6 +25,11 @@ class Host:
     defers_questions: bool = False
     """A pass with changed tests that the worker stands by completes the run, and someone else asks later."""
 
+    setup: Setup | None = None
+    """None under a plain Controller."""
+    part_of: str = ""
+    """For one task of a list, the list's run. That one reads the project and hands the work over."""
+
     @classmethod
     def of(cls, setup: Setup) -> Host:
         return cls(
@@ -34,4 +39,5 @@ class Host:
             lambda: [*map(Path, setup.settings.tools), *setup.trusted_files],
             lambda: setup.private_files,
             setup.dry_run,
+            setup=setup,
         )

@@ -92,6 +92,10 @@ class Job:
         assert self._copy
         return self._copy
 
+    @property
+    def is_open(self) -> bool:
+        return self._is_open
+
     def judge_each_step(self) -> AttemptBriefing:
         """Make each Executing one attempt, whose result says what was tried."""
 
@@ -117,7 +121,7 @@ class Job:
     def read_instructions(self) -> None:
         """A run that has begun keeps those that it began with, so the model cannot rewrite its own rules."""
         with contextlib.suppress(UnknownRun):
-            if opened := opening(self.store, self.controller.run_id):
+            if opened := opening(self.store, self._host.part_of or self.controller.run_id):
                 self.project_instructions = opened.instructions
                 return
         self.project_instructions = project_instructions(self.root)
@@ -177,9 +181,9 @@ class Job:
         with contextlib.ExitStack() as stack:
             try:
                 await blocking(self._vet, info is not None)
-                if not self._host.dry_run:
+                if not (self._host.dry_run or self._host.part_of):
                     stack.enter_context(claimed(self.root, alone=self._in_place))
-                    self._claim = stack
+                self._claim = None if self._host.dry_run else stack
             except (UsageError, RunBusy) as error:
                 if not self._cancelling:
                     raise (error if info else UsageError(str(error))) from None
@@ -191,7 +195,8 @@ class Job:
             log(logging.WARNING, "folder_left_as_it_is", why=str(self._refusal))
 
     def _vet(self, stored: bool) -> None:
-        opened = opening(self.store, self.controller.run_id) if stored else None
+        first = self._host.part_of or (stored and self.controller.run_id)
+        opened = opening(self.store, first) if first else None
         self._in_place = opened.in_place if opened else self._worker.in_place or self.options.sandbox == "off"
         vetting.check_folder(self.root, self._home)
         if not self._cancelling:
@@ -266,6 +271,8 @@ class Job:
             await self.copy.snapshot("check" if self.progress.judged.trial else "model")
             if self.progress.optimising:
                 await self._leave_the_best(ctx)
+            elif self.progress.has_list and ctx.result.state is not State.COOLDOWN:
+                await self.copy.revert()
             await self.copy.hand_over()
         except UsageError as error:
             self._refusal = error

@@ -135,10 +135,15 @@ class Progress:
         return self.opened is not None and self.opened.score is not None
 
     @property
+    def has_list(self) -> bool:
+        """Its `base` is then the work of the tasks that are done. tasks/board.py has the theory."""
+        return self.opened is not None and self.opened.worker == "list"
+
+    @property
     def result(self) -> str:
         """The version that the user is to get."""
         versions = self.versions
-        return versions.base if self.optimising else versions.target or versions.tree
+        return versions.base if self.optimising or self.has_list else versions.target or versions.tree
 
     def apply(self, entry: Entry) -> None:
         if cause := self._apply(entry):

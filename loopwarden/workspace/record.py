@@ -15,7 +15,7 @@ from loopwarden.workspace.store.snapshots import EMPTY
 
 Author = Literal["model", "check", "user", "us", "unknown"]
 """Whose changes a snapshot holds. That is unknown after a crash, if the run works in place."""
-WorkerKind = Literal["agent", "program", "callback"]
+WorkerKind = Literal["agent", "program", "callback", "list"]
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,8 @@ class Opened:
     branch: str | None = None
     path: str | None = None
     """The PATH of its commands."""
+    part_of: str = ""
+    """As in `Host`."""
 
 
 @dataclass(frozen=True)

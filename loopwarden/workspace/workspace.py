@@ -15,11 +15,13 @@ from loopwarden.controller import Controller
 from loopwarden.errors import UsageError
 from loopwarden.journal.spec import NeedKind
 from loopwarden.settings import OPTIONS, Group, Settings
+from loopwarden.textfiles import locate
 from loopwarden.workspace.blocking import blocking
 from loopwarden.workspace.callback import BoundJob
 from loopwarden.workspace.host import Host
 from loopwarden.workspace.job import Job, Worker
 from loopwarden.workspace.store.patterns import is_pattern
+from loopwarden.workspace.tasks import scheduler, turns
 from loopwarden.workspace.tools.agent import AgentWorker
 
 _FIELDS = [
@@ -60,6 +62,8 @@ class Workspace:
         branch: str | None = None,
         read: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] = (),
         allow_port: int | Iterable[int] = (),
+        tasks: str | os.PathLike[str] | None = None,
+        jobs: int = 1,
     ) -> None:
         self.folder = Path(folder).expanduser().resolve()
         self._options = options = Settings().updated(
@@ -83,11 +87,19 @@ class Workspace:
                 "min_gain": min_gain,
                 "keep_context": keep_context,
                 "branch": branch,
+                "tasks": tasks and locate(Settings().updated({"tasks": tasks}).tasks or "", self.folder),
+                "jobs": jobs,
                 "keep": self._globs(keep, "keep"),
                 "read": read if isinstance(read, str | os.PathLike) else list(read),
                 "allow_port": allow_port if isinstance(allow_port, int | str) else list(allow_port),
             }
         )
+        self.tasks = options.tasks
+        """The task list's absolute path, if there is one."""
+        if options.tasks and options.score:
+            raise UsageError("a task is done or it is not, so tasks cannot have a score; use --until CMD")
+        if options.jobs > 1 and not options.tasks:
+            raise UsageError("jobs needs a task list; add --tasks FILE")
         if options.score and options.maximize == options.minimize:
             raise UsageError("score needs one direction: give either --maximize or --minimize")
         for name in (
@@ -107,7 +119,7 @@ class Workspace:
     def need(self) -> str:
         """A run is resumed only with the folder and the checks that it started with."""
         given = self._options.to_dict()
-        names = ("until", "score", "metric", "maximize", "minimize", "target", "protect", "keep")
+        names = ("until", "score", "metric", "maximize", "minimize", "target", "protect", "keep", "tasks")
         words = [repr(str(self.folder)), *(f"{name}={given[name]!r}" for name in names if name in given)]
         return f"Workspace({', '.join(words)})"
 
@@ -145,7 +157,14 @@ class Workspace:
 
     def employ(self, worker: Worker, host: Host) -> Job:
         """Give the job to any kind of worker."""
-        return Job(self.folder, self._options, worker, host)
+        setup = host.setup
+        if not self.tasks:
+            return Job(self.folder, self._options, worker, host)
+        if setup and isinstance(setup.assignment, turns.Assignment):
+            return turns.employ(self.folder, self._options, worker, host, setup.assignment)
+        if setup and setup.delegate:
+            return scheduler.employ(self.folder, self._options, host, setup)
+        raise UsageError("a task list starts a run for each task, so give the Workspace to an Agent")
 
     def _globs(self, given: str | Iterable[str], setting: str) -> list[str]:
         return [self._glob(str(glob), setting) for glob in ([given] if isinstance(given, str) else given)]

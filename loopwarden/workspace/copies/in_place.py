@@ -32,11 +32,12 @@ class InPlace(Copy):
     async def open(self) -> None:
         await blocking(self._prepare)
         await self._finish_move()
-        if self.progress.stage is Stage.WORKING and self.snapshots.last_run in (None, self._ctx.run_id):
+        ours = self.opened.part_of or self._ctx.run_id
+        if self.progress.stage is Stage.WORKING and self.snapshots.last_run in (None, ours):
             await self.snapshot("unknown")
         else:
             await self._cancellable(self._adopt_edits)
-        self.snapshots.last_run = self._ctx.run_id
+        self.snapshots.last_run = ours
 
     async def take_up_edits(self) -> None:
         """They are in the folder, so opening it took them up."""
@@ -62,8 +63,14 @@ class InPlace(Copy):
     async def move(self, done: Changed) -> None:
         progress, versions = self.progress, self.progress.versions
         # The best version is stored for good, so only a change since then could be lost.
-        if progress.stage is not Stage.MOVING and versions.tree not in (versions.base, done.tree):
-            paths = sorted(await blocking(self.snapshots.paths, versions.tree, done.tree))
+        changed = (
+            set()
+            if progress.stage is Stage.MOVING
+            else await blocking(self.snapshots.paths, versions.base, versions.tree)
+        )
+        if paths := changed and sorted(
+            changed & await blocking(self.snapshots.paths, versions.tree, done.tree)
+        ):
             if progress.strayed:
                 note = "some changed while a check ran or the run was down, and so may be yours"
                 log(

@@ -19,7 +19,7 @@ from loopwarden.workspace.copies.objections import elsewhere
 from loopwarden.workspace.copies.outer import outer_repository
 from loopwarden.workspace.copies.own_repository import own_repository
 from loopwarden.workspace.progress import Progress, Stage
-from loopwarden.workspace.record import Changed
+from loopwarden.workspace.record import Changed, Delivered
 from loopwarden.workspace.store.folder import Contents, Folder
 from loopwarden.workspace.store.git import ShouldStop
 from loopwarden.workspace.store.layout import CONFIG, holds_secrets
@@ -63,12 +63,21 @@ class PrivateCopy(Copy):
         await blocking(self._made.write_text, _boot())
 
     async def take_up_edits(self) -> None:
-        if self._found is None and (edits := await self._cancellable(self._merge_edits)):
+        if (
+            self._found is None
+            and not self.opened.part_of
+            and (edits := await self._cancellable(self._merge_edits))
+        ):
             await self.move(edits)
 
     async def hand_over(self) -> None:
         kept = await blocking(kept_files, self.folder, self.progress.versions.shared)
-        await self._deliver(Contents(self.progress.result, kept))
+        if self.opened.part_of:
+            self.note(
+                Delivered(f"The work is for run {self.opened.part_of} to merge.", self.opened.tree, kept)
+            )
+        else:
+            await self._deliver(Contents(self.progress.result, kept))
 
     def clear(self) -> None:
         """What no snapshot holds stays, such as ignored files that the run made."""

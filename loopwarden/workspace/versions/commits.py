@@ -24,8 +24,13 @@ from loopwarden.workspace.store.git import WorkspaceError
 from loopwarden.workspace.store.layout import lineage, within
 from loopwarden.workspace.store.repository import Repository
 from loopwarden.workspace.store.snapshots import Change
+from loopwarden.workspace.tasks import board as tasks
+from loopwarden.workspace.tasks.markdown import Task
 from loopwarden.workspace.versions.history import History, required
 from loopwarden.workspace.wording import listed
+
+TASK_TRAILER = "Loopwarden-Task"
+"""In a task's commit, the run that did the work."""
 
 _SUBMODULE = "160000"
 # No hook runs, and git writes no part of our index into the repository.
@@ -74,7 +79,7 @@ def update_branch(store: Store, run_id: str, name: str, tip: str = "") -> Branch
     """
     history = required(store, run_id)
     check_branch(repository := Repository(history.snapshots.root), name)
-    versions = list(_kept_versions(store, history))
+    versions = list((_of_tasks if history.progress.has_list else _kept_versions)(store, history))
     present = history.snapshots.present(version.tree for version in versions)
     if history.opened.tree not in present:
         raise WorkspaceError(f"the snapshots of run {run_id} are no longer in {history.snapshots.path}")
@@ -88,7 +93,9 @@ def update_branch(store: Store, run_id: str, name: str, tip: str = "") -> Branch
             return None
         for free in itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2))):
             now = repository.commit_named(f"refs/heads/{free}")
-            if now == writer.tip or (now in ("", tip) and not _is_checked_out(repository, free)):
+            if now == writer.tip or (
+                now in ("", tip, *writer.made) and not _is_checked_out(repository, free)
+            ):
                 writer.name(free, now)
                 break
     return Branch(free, writer.tip, sorted(writer.left_out))
@@ -132,6 +139,44 @@ def _kept_versions(store: Store, history: History) -> Iterator[_Kept]:
             yield _Kept(progress.result, f"Edits made while the run was parked\n\n{trailer}", entry.at, True)
         changed_at = entry.at if progress.versions.tree != before else changed_at
     yield _Kept(progress.result, unchecked, changed_at)
+
+
+def _of_tasks(store: Store, history: History) -> Iterator[_Kept]:
+    """One for each finished task. A run that continues a list begins with that run's, if they still apply."""
+    board, origin, trailer = tasks.Board(), history.progress.continues, f"Loopwarden-Run: {history.run_id}"
+    earlier = History.of(store, origin.source) if origin and origin.from_step != 0 else None
+    for entry in store.events(history.run_id, kinds=[ev.Noted.kind]):
+        board.apply(entry)
+        match read(entry.event) or tasks.read(entry.event):
+            case Opened() as note if earlier and _goes_on_from(earlier, history):
+                yield from _of_tasks(store, earlier)
+                yield _Kept(note.tree, f"Edits made between the runs\n\n{trailer}", entry.at, by_user=True)
+            case Opened():
+                yield from itertools.islice(_kept_versions(store, history), 2)
+            case Changed(by="user", base=str(base)):
+                yield _Kept(base, f"Edits made while the run was parked\n\n{trailer}", entry.at, by_user=True)
+            case tasks.Ended() as note if note.after:
+                yield _Kept(
+                    note.after, f"{_task_message(board.cards[note.key].task, note)}\n{trailer}", entry.at
+                )
+
+
+def _goes_on_from(earlier: History, history: History) -> bool:
+    alike = (
+        earlier.snapshots.root == history.snapshots.root
+        and earlier.opened.rules.head == history.opened.rules.head
+    )
+    return alike and earlier.progress.has_list
+
+
+def _task_message(task: Task, ended: tasks.Ended) -> str:
+    title = printable(task.title)
+    if ended.status != tasks.Status.DONE:
+        return f'Revert "{title}"\n\nIt was taken out, since {ended.why}.\n'
+    marked = f"Changed-Tests: {listed(ended.changed_tests)}\n" if ended.changed_tests else ""
+    return "\n\n".join(
+        filter(None, [title, printable(task.details), f"{marked}{TASK_TRAILER}: {ended.run_id}"])
+    )
 
 
 def _message(attempt: Attempt, step: int) -> str:
@@ -181,6 +226,8 @@ class _Writer:
         self._added = set(repository.paths("ls-files"))
         self._unmerged = rules.unmerged if rules.unmerged is not None else repository.unmerged() or None
         self._touched: set[str] = set()
+        self.made: list[str] = []
+        """Its commits. A branch that is at one of them loses nothing by moving on."""
         self.left_out: dict[str, str] = {}
         """Each file that the commits lack, with the reason."""
 
@@ -215,6 +262,7 @@ class _Writer:
         parent = ["-p", self.tip] if self.tip else []
         dates = dict.fromkeys(("GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"), f"@{int(version.at)} +0000")
         self.tip = self._git("commit-tree", *parent, "-F", str(message), self._tree, env=dates)
+        self.made.append(self.tip)
         return True
 
     def _uncommitted(self, start: str) -> list[Change]:

@@ -1,0 +1,182 @@
+"""Reading a task list as people write it, and ticking one of its boxes.
+
+The Markdown parser says which lines are code, comments and headings. Boxes and what belongs to them go by
+indentation alone, since a person's `-[ ]` or two spaces under `1.` would not be a list to the parser.
+"""
+
+from __future__ import annotations
+
+import io
+import json
+import re
+import textwrap
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from loopwarden.errors import UsageError
+from loopwarden.textfiles import read_stream
+
+MOST_BYTES = 500_000
+MOST_TASKS = 1_000
+
+_MARGIN = re.compile(r"[\s>\u200b\ufeff]*")
+_BULLET = r"(?:[-*+•◦▪‣·–—]|\d{1,9}[.)])"  # noqa: RUF001
+_ITEM = re.compile(
+    rf"(?:{_BULLET}\s*\[(?P<mark>\s*\S?\s*)\]|\[(?P<bare>[\sxX])\](?!:))(?!\()\s*(?P<title>.*)"
+)
+_CHECK = re.compile(rf"(?:{_BULLET}\s+)?(\*\*|__|)check\s*(?:\1:|:\1)\s*(?P<command>.*)", re.I)
+_IN_BACKTICKS = re.compile(r"(``|`)((?:(?!\1).)+)\1(\.|\s[^`]*)?")
+
+
+@dataclass(frozen=True)
+class Task:
+    key: str
+    """Its title, with its section and a number if another has that title. Other edits leave it the same."""
+    title: str
+    details: str = ""
+    """What is indented under it."""
+    check: str = ""
+    section: str = ""
+    """The headings and plain bullets that it stands under."""
+
+
+class Box(NamedTuple):
+    task: Task
+    line: int
+    """Counted from 0."""
+    is_open: bool
+
+
+def load(file: Path) -> bytes:
+    try:
+        with file.open("rb") as stream:
+            return stream.read(MOST_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read the task list {file}: {error.strerror}") from None
+
+
+def boxes(data: bytes, name: str) -> list[Box]:
+    """In the order of the file, without those that belong to another. `name` is for the error messages."""
+    if len(data) > MOST_BYTES:
+        raise UsageError(f"{name} is too large for a task list: the limit is {MOST_BYTES:,} bytes")
+    found = list(_Page(read_stream(io.BytesIO(data), name), name).boxes())
+    if (count := sum(box.is_open for box in found)) > MOST_TASKS:
+        raise UsageError(f"{name} has {count:,} open tasks, and the limit is {MOST_TASKS:,}")
+    titles, seen = Counter(box.task.title for box in found), Counter[str]()
+    for at, (task, _, _) in enumerate(found):
+        if titles[task.title] > 1:
+            seen[place := f"{task.title}\n{task.section}"] += 1
+            found[at] = found[at]._replace(task=replace(task, key=f"{place}\n{seen[place]}"))
+    return found
+
+
+def marked(data: bytes, lines: list[int], mark: str) -> bytes:
+    """The file with this mark in the boxes of these lines. Its encoding and line ends stay."""
+    encoding = json.detect_encoding(data)
+    parts = re.split(r"(\r\n|\r|\n)", data.decode(encoding))
+    for line in lines:
+        parts[2 * line] = re.sub(r"\[.*?\]", f"[{mark}]", parts[2 * line], count=1)
+    return "".join(parts).encode(encoding)
+
+
+class _Line(NamedTuple):
+    indent: int
+    text: str
+
+
+class _Page:
+    def __init__(self, text: str, name: str) -> None:
+        from markdown_it import MarkdownIt
+
+        self._name, self._lines = name, list(map(_split, text.split("\n")))
+        self._quoted: set[int] = set()
+        """The lines of code blocks and comments."""
+        self._fences: dict[int, str] = {}
+        self._headings: dict[int, tuple[int, str]] = {}
+        # A list is often indented as a whole, so indentation makes no code block.
+        tokens = MarkdownIt().disable(["code", "inline"]).parse(text)
+        for number, token in enumerate(tokens):
+            first, end = token.map or (0, 0)
+            if token.type == "fence" or (token.type == "html_block" and token.content.lstrip()[:4] == "<!--"):
+                self._quoted.update(range(first, end))
+            if token.type == "fence":
+                self._fences[first] = token.content.strip()
+            elif token.type == "heading_open":
+                self._headings[first] = int(token.tag[1]), tokens[number + 1].content
+
+    def boxes(self) -> Iterator[Box]:
+        headings: list[tuple[int, str]] = []
+        bullets: list[_Line] = []
+        at = 0
+        while at < len(self._lines):
+            line, end = self._lines[at], at + 1
+            bullets = [each for each in bullets if each.indent < line.indent or not line.text]
+            if item := self._item(at):
+                end, is_open = self._end(at), not (item["mark"] or item["bare"] or "").strip()
+                title, details, check = self._parts(item["title"], at, end, is_open)
+                section = " > ".join(text for _, text in (*headings, *bullets))
+                if title:
+                    yield Box(Task(title, title, details, check, section), at, is_open)
+            elif heading := self._headings.get(at):
+                headings = [*(each for each in headings if each[0] < heading[0]), heading]
+            elif at not in self._quoted and (bullet := re.match(rf"{_BULLET}\s+(.+)", line.text)):
+                bullets.append(_Line(line.indent, bullet[1]))
+            at = end
+
+    def _item(self, at: int) -> re.Match[str] | None:
+        return None if at in self._quoted else _ITEM.fullmatch(self._lines[at].text)
+
+    def _end(self, item: int) -> int:
+        """The first line that does not belong to this item."""
+        at = item + 1
+        while at < len(self._lines):
+            indent, text = self._lines[at]
+            inside_a_block = at in self._quoted and at - 1 in self._quoted and at not in self._fences
+            under = indent - self._lines[item].indent > (1 if self._item(at) else 0)  # " 9." is beside "10."
+            if text and not (under or inside_a_block or self._runs_on(at)):
+                break
+            at += 1
+        return at
+
+    def _runs_on(self, at: int) -> bool:
+        """Whether it goes on from the line above, as a wrapped sentence does."""
+        starts_a_block = re.match(rf"{_BULLET}\s|[#<|]|[-*_=]{{3}}", self._lines[at].text) or self._item(at)
+        return bool(self._lines[at - 1].text) and not (
+            starts_a_block or at in self._quoted or at in self._headings
+        )
+
+    def _parts(self, title: str, item: int, end: int, is_open: bool) -> tuple[str, str, str]:
+        """The title, the details and the check."""
+        details, checks = [], []
+        for at in range(item + 1, end):
+            indent, text = self._lines[at]
+            if is_open and at not in self._quoted and (check := _CHECK.fullmatch(text)):
+                checks.append(self._command(check["command"], at, end))
+            else:
+                details.append(" " * indent + text)
+        said = textwrap.dedent("\n".join(details)).strip()
+        if not title:
+            title, _, said = said.partition("\n")
+        check_all = checks[0] if len(checks) == 1 else " && ".join(f"(\n{each}\n)" for each in checks)
+        return " ".join(title.split()), said, check_all
+
+    def _command(self, text: str, at: int, end: int) -> str:
+        if quoted := _IN_BACKTICKS.fullmatch(text):
+            return quoted[2].strip()
+        if text.startswith("`"):  # the shell would run the output of what is in the backticks
+            raise UsageError(
+                f"{self._name}, line {at + 1}: give each `check:` one command, in one pair of backticks"
+            )
+        following = next((each for each in range(at + 1, end) if self._lines[each].text), 0)
+        if command := text or self._fences.get(following):
+            return command
+        raise UsageError(f"{self._name}, line {at + 1}: `check:` has no command; put one after it")
+
+
+def _split(line: str) -> _Line:
+    margin = _MARGIN.match(line)
+    assert margin
+    return _Line(len(margin[0].expandtabs(4)), line[margin.end() :].rstrip())

@@ -1,0 +1,58 @@
+"""What the end of a turn means for its task, and what a run that continues a list takes over."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+from loopwarden.errors import UnknownRun
+from loopwarden.fsm import State
+from loopwarden.journal import Reason, Result, Store
+from loopwarden.text import brief
+from loopwarden.workspace.tasks.board import Board, Card, Ended, Listed, Note, Status
+from loopwarden.workspace.tasks.turns import history_of
+from loopwarden.workspace.versions.history import History
+
+_LONGEST_REASON = 1_000
+
+
+def outcome(card: Card, result: Result, history: History | None, bounds: Collection[str]) -> Ended:
+    """`bounds` are the whole run's. A task that is done has yet to be merged."""
+    assert card.turn
+    start, reason = card.turn.start, str(result.stop_reason)
+    why = brief(result.detail or reason, _LONGEST_REASON)
+    work = history.seen(None) if history else start
+    ended = Ended(card.task.key, result.run_id, Status.FAILED, why, start, work, cost=str(result.cost))
+    if reason in bounds:
+        advice = card.last.advice if card.last else ""
+        return replace(ended, status=Status.WAITING, why="it used its share", advice=advice, ran_out=reason)
+    if reason == Reason.BLOCKED:
+        return replace(ended, status=Status.BLOCKED)
+    if result.state is not State.COMPLETE or history is None:
+        return ended
+    if (work := history.progress.result) == start:
+        said = brief(result.content, _LONGEST_REASON)
+        return replace(ended, status=Status.UNCHANGED, why=f"no file was changed; the worker said: {said}")
+    return replace(ended, status=Status.DONE, why="", work=work)
+
+
+def inherited(store: Store, source: str) -> Iterator[Note]:
+    """The tasks that are done stay so, and all the others wait for a turn."""
+    if not (old := Board.of(store, source)).file:
+        return
+    yield Listed(old.file, old.until, [card.task for card in old.cards.values()])
+    for key, card in old.cards.items():
+        if card.last:
+            ended = replace(card.last, before="", after="", ran_out="", protect=card.protect)
+            if card.status in (Status.BLOCKED, Status.FAILED, Status.UNCHANGED):
+                advice = f"An earlier try at this task was set aside as {card.status}: {ended.why}"
+                work = ended.work if card.status is Status.BLOCKED else ""  # a failure is better begun afresh
+                ended = replace(ended, status=Status.WAITING, advice=advice, work=work)
+            yield ended
+        if card.status is Status.WORKING and (turn := card.turn):
+            with contextlib.suppress(UnknownRun):
+                if store.run(turn.run_id).result.state is State.COMPLETE:  # it has only to be merged
+                    yield turn
+                elif history := history_of(store, turn.run_id):
+                    yield Ended(key, turn.run_id, Status.WAITING, start=turn.start, work=history.seen(None))
