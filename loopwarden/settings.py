@@ -249,6 +249,7 @@ class Settings:
     patience: int | None = _of_workspace(
         None, _at_least(1, count), "N", "Stop after this many attempts in a row that are no better.")
     protect: tuple[str, ...] = _of_workspace((), _texts, "GLOB", "Files that the model may not change.")
+    hide: tuple[str, ...] = _of_workspace((), _texts, "GLOB", "Files that only the holdout command sees.")
     sandbox: Literal["auto", "on", "off"] = _of_workspace(
         "auto", _choice("auto", "on", "off"), "MODE", "Run commands in bubblewrap: auto, on or off.")
     allow_network: bool = _of_workspace(False, _switch, "", "Let sandboxed commands use the network.")

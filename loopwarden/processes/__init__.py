@@ -1,10 +1,12 @@
 """Running a command, in the sandbox or out of it, and ending all that it started."""
 
 from loopwarden.processes.bubblewrap import no_sandbox, obstacle
+from loopwarden.processes.changes import LayerChange
 from loopwarden.processes.commands import CANNOT_START, SANDBOX_RULES, Commands, Launch, Ran, vet
 from loopwarden.processes.groups import process_group
 from loopwarden.processes.paths import program, remove_tree
 from loopwarden.processes.running import reaped
+from loopwarden.processes.scratch import Scratch
 from loopwarden.processes.view import Access, View
 
 __all__ = [
@@ -13,7 +15,9 @@ __all__ = [
     "Access",
     "Commands",
     "Launch",
+    "LayerChange",
     "Ran",
+    "Scratch",
     "View",
     "no_sandbox",
     "obstacle",

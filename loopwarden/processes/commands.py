@@ -10,7 +10,7 @@ import shlex
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -19,11 +19,13 @@ from loopwarden.amounts import show_seconds
 from loopwarden.concurrency import offload
 from loopwarden.errors import UsageError
 from loopwarden.processes import withheld
+from loopwarden.processes.changes import LayerChange
 from loopwarden.processes.environment import available, environment, require_variables
 from loopwarden.processes.paths import remove_tree, shell
 from loopwarden.processes.running import execute
 from loopwarden.processes.sandbox import Sandbox, gpu_devices
-from loopwarden.processes.scratch import MOST_SCRATCH, Space, spare_room
+from loopwarden.processes.scratch import Scratch
+from loopwarden.processes.space import MOST_IN_TMP, Space, spare_room
 from loopwarden.processes.view import Access, View
 from loopwarden.settings import Settings
 from loopwarden.text import cut
@@ -32,7 +34,7 @@ CANNOT_START = (126, 127)
 """The shell's statuses for a program that it cannot run, and for one that it cannot find."""
 SANDBOX_RULES = (
     "Commands may write in the workspace, in the home folder and in /tmp. Checks see the packages that you "
-    f"install, but not /tmp, which may hold {MOST_SCRATCH >> 30} GiB. Files such as .env are hidden."
+    f"install, but not /tmp, which may hold {MOST_IN_TMP >> 30} GiB. Files such as .env are hidden."
 )
 
 
@@ -61,6 +63,8 @@ class Launch:
     input: str = ""
     on_output: Callable[[bytes], None] | None = None
     """Given each piece of its standard output as it comes, on a thread, and at the end an empty one."""
+    scratch: Scratch | None = None
+    """The view that takes its writes, if they are to be thrown away."""
 
 
 class Commands:
@@ -84,14 +88,17 @@ class Commands:
         check: bool = False,
         apart: bool = False,
         timeout: float | None = None,
+        env: Mapping[str, str] | None = None,
         access: Access | None = None,
+        scratch: Scratch | None = None,
     ) -> Ran:
         """`timeout` can only shorten the run's limit. A cancel returns when the processes are gone.
 
         A `check` gets an empty /tmp, so that it measures nothing that the worker left there.
         """
         limit, stop = self._settings.command_timeout, threading.Event()
-        launch = Launch([shell(self._project), "-c", command], self.env, access or Access())
+        words = [shell(self._project), "-c", command]
+        launch = Launch(words, {**self.env, **(env or {})}, access or Access(), scratch=scratch)
         run = partial(self._run, launch, stop, min(timeout or limit, limit), apart=apart, check=check)
         return await offload(run, on_cancel=stop.set, grace=None)
 
@@ -103,6 +110,11 @@ class Commands:
     def shows_through(self, layer: str) -> bool:
         """Whether commands see the project's own folder there, and not a copy of it."""
         return self._sandbox is not None and self._sandbox.shows_through(layer)
+
+    def changes(self, copied: Collection[str] = (), others: Collection[str] = ()) -> list[LayerChange]:
+        """See `Sandbox.changes`."""
+        with self._turn():
+            return sorted(self._sandbox.changes(copied, others)) if self._sandbox else []
 
     def lacks(self, command: str, ran: Ran) -> list[withheld.Lack]:
         """What this failed command seems to have lacked, each with the flag that would give it."""
@@ -116,20 +128,20 @@ class Commands:
             found += () if settings.gpu else withheld.gpus(output, gpu_devices())
         return found
 
-    def drop_scratch(self) -> None:
+    def drop_tmp(self) -> None:
         if self._sandbox:
-            remove_tree(self._sandbox.scratch(check=False))
+            remove_tree(self._sandbox.tmp(check=False))
 
     def _run(self, launch: Launch, stop: threading.Event, timeout: float, *, apart: bool, check: bool) -> Ran:
         with self._turn() as locks, contextlib.ExitStack() as stack:
             words, space = launch.words, None
             if sandbox := self._sandbox:
                 if check:
-                    remove_tree(sandbox.scratch(check=True))  # a crash may have left it
-                    stack.callback(remove_tree, sandbox.scratch(check=True))
-                stack.enter_context(spare_room((scratch := sandbox.scratch(check=check)).parent))
-                space = Space(scratch)
-                words = [*stack.enter_context(sandbox.entered(launch.access, scratch)), *words]
+                    remove_tree(sandbox.tmp(check=True))  # a crash may have left it
+                    stack.callback(remove_tree, sandbox.tmp(check=True))
+                stack.enter_context(spare_room((tmp := sandbox.tmp(check=check)).parent))
+                space = Space(tmp)
+                words = [*stack.enter_context(sandbox.entered(launch.access, tmp, launch.scratch)), *words]
             deadline = time.monotonic() + timeout
             status, (output, *errors) = execute(
                 words,

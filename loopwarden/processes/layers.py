@@ -22,9 +22,10 @@ from typing import NamedTuple
 from loopwarden.log import log
 from loopwarden.processes import bubblewrap
 from loopwarden.processes.bubblewrap import Mount
-from loopwarden.processes.paths import entries_under, name_for, real, remove_tree
+from loopwarden.processes.paths import entries_under, is_folder, name_for, real, remove_tree
 
 _FICLONE = 0x40049409
+_AnyPath = str | os.PathLike[str]
 
 
 class Size(NamedTuple):
@@ -152,19 +153,19 @@ class Layers:
         partial, copied, folders = self._state / "partial", {}, {""}
         for entry in entries_under(layer.folder, self._hidden):
             name = entry.path[len(str(layer.folder)) + 1 :]
-            theirs, ours = _signature(entry.path), _signature(target := f"{layer.upper}/{name}")
+            theirs, ours = signature(entry.path), signature(target := f"{layer.upper}/{name}")
             if os.path.dirname(name) not in folders or theirs is None:
                 continue
             if ours == before.get(name) and ours != theirs and _FOLDER not in (ours, ours and theirs):
                 with contextlib.suppress(FileNotFoundError, PermissionError):  # it has gone, or is not ours
-                    _copy_entry(entry, target, partial)
+                    copy_entry(entry, target, partial)
                     ours = theirs
             if ours == theirs == _FOLDER:
                 folders.add(name)
             if ours == theirs or name in before:
                 copied[name] = theirs if ours == theirs else before[name]
         for name in before.keys() - copied.keys():  # the user has removed it
-            if os.path.dirname(name) in folders and _signature(f"{layer.upper}/{name}") == before[name]:
+            if os.path.dirname(name) in folders and signature(f"{layer.upper}/{name}") == before[name]:
                 with contextlib.suppress(OSError):
                     (layer.upper / name).unlink()
         partial.unlink(missing_ok=True)
@@ -175,7 +176,7 @@ class Layers:
 _FOLDER = [-1, -1]
 
 
-def _signature(path: str) -> list[int] | None:
+def signature(path: _AnyPath) -> list[int] | None:
     """A copy has the size and the time of its original. Sockets and devices are not copied."""
     with contextlib.suppress(OSError):
         facts = os.lstat(path)
@@ -186,15 +187,15 @@ def _signature(path: str) -> list[int] | None:
     return None
 
 
-def _copy_entry(entry: os.DirEntry[str], target: str, partial: Path) -> None:
+def copy_entry(entry: _AnyPath, target: _AnyPath, partial: Path) -> None:
     """A file appears whole or not at all. Where the file system allows, it shares its original's blocks."""
     import fcntl
 
-    if entry.is_dir(follow_symlinks=False):
+    if is_folder(entry):
         os.mkdir(target)
         return
     partial.unlink(missing_ok=True)
-    if entry.is_symlink():
+    if os.path.islink(entry):
         partial.symlink_to(os.readlink(entry))
     else:
         with open(entry, "rb") as source, partial.open("wb") as copy:
@@ -204,6 +205,14 @@ def _copy_entry(entry: os.DirEntry[str], target: str, partial: Path) -> None:
                 shutil.copyfileobj(source, copy)
     shutil.copystat(entry, partial, follow_symlinks=False)
     shutil.move(partial, target)
+
+
+def is_opaque(folder: Path) -> bool:
+    """Whether an overlay has marked this upper folder as one that replaces the user's."""
+    for name in ("user.overlay.opaque", "trusted.overlay.opaque"):
+        with contextlib.suppress(OSError, AttributeError):  # only Linux has them
+            return os.getxattr(folder, name) == b"y"
+    return False
 
 
 def _is_real_folder(path: Path) -> bool:

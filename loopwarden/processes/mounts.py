@@ -9,7 +9,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from loopwarden.processes.bubblewrap import Mount
-from loopwarden.processes.paths import real, remove_tree, steps
+from loopwarden.processes.paths import real, remove, steps
 
 _ROOT = Path("/")
 
@@ -92,8 +92,7 @@ def _is_clear(path: Path, kind: int, is_own: bool) -> bool:
         return stat.S_IFMT(mode) == kind
     with contextlib.suppress(OSError):
         if stat.S_IFMT(mode) != kind:
-            remove_tree(path)
-            path.unlink(missing_ok=True)
+            remove(path)
         elif kind == stat.S_IFDIR:
             path.chmod(mode | stat.S_IRWXU)
         return True

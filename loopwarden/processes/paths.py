@@ -18,6 +18,11 @@ def real(path: str | Path) -> Path:
     return Path(os.path.realpath(path))
 
 
+def is_folder(path: str | os.PathLike[str]) -> bool:
+    """A link to one is not."""
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
 def name_for(path: Path) -> str:
     """A short file name that stands for this path."""
     return hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
@@ -78,9 +83,15 @@ def opened_entries_under(folder: Path) -> Iterator[os.DirEntry[str]]:
         yield entry
 
 
+def remove(path: Path) -> None:
+    """Remove whatever is there."""
+    remove_tree(path)
+    path.unlink(missing_ok=True)
+
+
 def remove_tree(folder: Path) -> None:
     """Remove a folder in which commands have worked, as far as that can be done."""
-    if folder.is_symlink() or not folder.is_dir():
+    if not is_folder(folder):
         return
     for _ in opened_entries_under(folder):
         pass

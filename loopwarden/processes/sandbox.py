@@ -16,11 +16,13 @@ from pathlib import Path
 
 from loopwarden.processes import bubblewrap, toolchains
 from loopwarden.processes.bubblewrap import Mount
+from loopwarden.processes.changes import LayerChange, Place, changes
 from loopwarden.processes.layers import MOST_OF_A_CACHE, MOST_OF_A_PROJECT, NOTHING, Layer, Layers, Way
 from loopwarden.processes.mounts import Mounts
 from loopwarden.processes.outer import installed_folders, outer_mounts
 from loopwarden.processes.paths import links_on_the_way, name_for, real, shell, steps
 from loopwarden.processes.ports import forwarding, relay
+from loopwarden.processes.scratch import Scratch
 from loopwarden.processes.tool_settings import offline_variables, tool_settings
 from loopwarden.processes.toolchains import Kind
 from loopwarden.processes.view import Access, View
@@ -66,7 +68,11 @@ class Sandbox:
                 layers.append(Layer(folder, self._own(folder), *_WITHOUT_OVERLAY[layered[folder]]))
         self._layers = Layers(self._project, self._state / "layers", layers, self._hidden)
         self._lasting = self._lasting_mounts(self._tool_homes(env))
+        self._given: dict[Path, Path] = {}
+        """The tools' settings that we have put in the home, each with a spare copy."""
         self._offline = self._set_tools_up(env)
+        if not (self._state / "copied").exists():
+            (self._state / "copied").touch()
 
     def shows_through(self, layer: str) -> bool:
         ways = {each.folder: way for each, way in self._layers.ways.items()}
@@ -78,28 +84,57 @@ class Sandbox:
             return False
         if any(map(path.is_relative_to, self._hidden)):
             return not path.is_relative_to(self._state)
-        mounts = self._mounts(Access(), self.scratch(check=True))
+        mounts = self._mounts(Access(), self.tmp(check=True))
         if mounts.shows_the_users(path) or any(place.is_relative_to(path) for place in mounts):
             return False
         return not ((source := mounts.source(path)) and os.path.lexists(source))
 
-    def scratch(self, *, check: bool) -> Path:
+    def changes(self, copied: Collection[str], others: Collection[str]) -> Iterator[LayerChange]:
+        """What differs in the layers, in the home and in these paths of the copy.
+
+        The `copied` files were the project's. The `others` began empty, or were not there.
+        """
+        mounts, project = self._mounts(Access(), self.tmp(check=True)), self._project
+        tops = {project / name: Place(project / name, self._copy / name, None) for name in others}
+        tops |= {project / name: Place(project / name, self._copy / name, project / name) for name in copied}
+        for place, mount in self._lasting.items():
+            if mount.kind == "bind" and mount.source and place not in (project, real(_TMP)):
+                tops[place] = Place(place, mount.source, place if mount.source.is_file() else None)
+        tops |= {place: Place(place, self._own(place), spare) for place, spare in self._given.items()}
+        for layer, way in self._layers.ways.items():
+            original = None if way is Way.EMPTY else layer.folder
+            tops[layer.folder] = Place(layer.folder, layer.upper, original, way is not Way.COPY)
+
+        def is_apart(place: Place) -> bool:
+            mount = mounts.get(place.seen_at)
+            is_covered = mount is not None and (mount.kind == "tmpfs" or mount.source != place.own)
+            return is_covered or place.seen_at in tops or place.seen_at in self._hidden
+
+        since = (self._state / "copied").stat().st_mtime_ns
+        for top in tops.values():
+            own = top.own if top.own and real(top.own.parent) == top.own.parent else None
+            yield from changes(top._replace(own=own), project, is_apart, since)
+
+    def tmp(self, *, check: bool) -> Path:
         folder = self._state / ("tmp-of-check" if check else "tmp")
         folder.mkdir(exist_ok=True)
         folder.chmod(stat.S_IRWXU)
         return folder
 
     @contextlib.contextmanager
-    def entered(self, access: Access, scratch: Path) -> Iterator[list[str]]:
+    def entered(self, access: Access, tmp: Path, scratch: Scratch | None = None) -> Iterator[list[str]]:
         """The words to put before a command, which are good while the context lasts."""
         network = self._settings.allow_network or access.network
         with contextlib.ExitStack() as stack:
             allowed = () if network else self._settings.allow_port
             sockets = {port: stack.enter_context(relay(port, self._state)) for port in {*allowed}}
             doors, forwarder = forwarding({**sockets, **access.ports})
-            mounts = self._mounts(access, scratch)
-            mounts |= doors
+            mounts = self._mounts(access, tmp)
             self._own_home.chmod(stat.S_IRWXU)
+            if scratch:
+                mounts.clear_the_ways([self._state])
+                scratch.divert(mounts, {real(_TMP), *access.writable} - {self._project})
+            mounts |= doors
             mounts.clear_the_ways([self._state])
             options = [
                 "--remount-ro",
@@ -115,7 +150,7 @@ class Sandbox:
     def _lasting_mounts(self, tool_homes: Collection[Path]) -> Mounts:
         """Those that are the same for every command."""
         mounts = Mounts({Path(place): mount for place, mount in _EMPTY.items()})
-        mounts[real(_TMP)] = Mount("bind", self.scratch(check=False))
+        mounts[real(_TMP)] = Mount("bind", self.tmp(check=False))
         for folder in (self._home, *tool_homes):
             if folder not in mounts and folder != Path("/"):
                 mounts[folder] = Mount("bind", self._own(folder))
@@ -133,11 +168,11 @@ class Sandbox:
                 mounts.hide(path, self._state / "blank")
         return mounts
 
-    def _mounts(self, access: Access, scratch: Path) -> Mounts:
+    def _mounts(self, access: Access, tmp: Path) -> Mounts:
         view, hidden = self._view, self._hidden | self._private(access.hidden)
         mounts = Mounts(self._lasting)
         if real(_TMP) != self._project:
-            mounts[real(_TMP)] = Mount("bind", scratch)
+            mounts[real(_TMP)] = Mount("bind", tmp)
         for place, mount in self._layers.mounts(hidden).items():
             if mount.kind != "bind" or mounts.source(place) != mount.source:
                 mounts[place] = mount
@@ -231,11 +266,15 @@ class Sandbox:
         """Give package managers their settings. Returns the variables that they need with no network."""
         files = dict(tool_settings(env, self._home))
         for file, text in files.items():
-            own = self._own(real(file.parent) / file.name)
+            own = self._own(place := real(file.parent) / file.name)
+            spare = self._state / f"given-{name_for(place)}"
             if real(own) == own and not os.path.exists(own):
                 with contextlib.suppress(FileExistsError, NotADirectoryError, PermissionError):
                     own.parent.mkdir(parents=True, exist_ok=True)
-                    own.write_text(text, "utf-8")
+                    for each in (spare, own):
+                        each.write_text(text, "utf-8")
+            if spare.exists():
+                self._given[place] = spare
         empty = {layer.folder for layer, way in self._layers.ways.items() if way is Way.EMPTY}
         return offline_variables(env, self._home, self._settings, files.values(), empty)
 

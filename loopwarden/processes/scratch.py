@@ -1,64 +1,104 @@
-"""Keeping a command from filling the disk, on which the journal must still be written."""
+"""A scratch view: what commands always see, with some files replaced, and with every write thrown away.
+
+Each writable mount gets a stand-in. That is one more overlay where it can be, and otherwise a copy.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import shutil
-import tempfile
-from collections.abc import Iterator
+import stat
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
-from loopwarden.processes.paths import opened_entries_under, remove_tree
+from loopwarden.processes import bubblewrap
+from loopwarden.processes.bubblewrap import Mount
+from loopwarden.processes.layers import copy_entry, signature
+from loopwarden.processes.mounts import Mounts
+from loopwarden.processes.paths import entries_under, is_folder, name_for, remove, steps
 
-MOST_SCRATCH = 10 * 2**30
-_RESERVE = 2**30
-"""What a command must leave free. On a disk with less than twice that, it must leave half."""
-_SPARE = 16 * 2**20
-
-
-@contextlib.contextmanager
-def spare_room(folder: Path) -> Iterator[None]:
-    """Take some of the disk for a while. A command may fill the rest between two looks."""
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
-            file = stack.enter_context(tempfile.TemporaryFile(dir=folder))
-            os.posix_fallocate(file.fileno(), 0, min(_SPARE, shutil.disk_usage(folder).free // 4))
-        yield
+_WRITABLE = ("bind", "overlay")
 
 
-class Space:
-    """Watches one command. Asking the disk is cheap, so /tmp is walked only when it could be too large."""
+class Scratch:
+    def __init__(self, project: Path, folder: Path, replaced: Mapping[Path, Path | None]) -> None:
+        """`replaced` gives each place with the file or folder to show there, or with None for nothing.
 
-    def __init__(self, tmp: Path) -> None:
-        self._tmp = tmp
-        free = self._free()
-        self._floor = min(_RESERVE, free // 2)
-        self._look_again_at = free - (MOST_SCRATCH - self._used())
-        self._cause = ""
+        All that it writes is in `folder`, which the caller removes.
+        """
+        self._project, self._folder, self._replaced = project, folder, replaced
+        self._stand_ins: dict[Path, Mount] = {}
+        self._before: dict[Path, list[int] | None] | None = None
 
-    def is_exceeded(self) -> bool:
-        if not self._cause and (free := self._free()) < self._floor:
-            self._cause = f"the disk that holds {self._tmp.parent} is nearly full"
-        elif not self._cause and free < self._look_again_at:
-            room = MOST_SCRATCH - self._used()
-            self._look_again_at = free - room
-            self._cause = f"/tmp may hold at most {MOST_SCRATCH >> 30} GiB" if room < 0 else ""
-        return bool(self._cause)
+    def divert(self, mounts: Mounts, lasting: Collection[Path]) -> None:
+        """Change a command's mounts, so that only what it writes to the `lasting` ones outlives the view."""
+        for place in self._replaced:
+            mounts.pop(place, None)
+        inside = {}
+        for place, source in self._replaced.items():
+            outer = mounts.get(top := mounts.around(place))
+            if can_write := outer is not None and outer.kind in _WRITABLE:
+                inside[place] = top
+            if source and (is_folder(source) or not can_write):
+                mounts[place] = Mount("bind", source)
+        writable = {at: each for at, each in mounts.items() if each.kind in _WRITABLE and at not in lasting}
+        self._add_stand_ins({at: each for at, each in writable.items() if at not in self._stand_ins})
+        mounts |= {place: self._stand_ins[place] for place in writable}
+        if self._before is None:
+            for place in sorted(inside, key=lambda place: self._replaced[place] is not None):
+                self._replace(place, inside[place])
+            self._before = {file: signature(file) for _, file in self._files()}
 
-    def recover(self) -> str:
-        """When the command has ended, empty /tmp if it took too much. Returns what to tell its author."""
-        if not self.is_exceeded():
-            return ""
-        remove_tree(self._tmp)
-        return f"It took too much space: {self._cause}. All in /tmp was removed."
+    def written(self) -> dict[str, Path]:
+        """The files that commands have written in the project, each with where it is on the disk."""
+        before = self._before or {}
+        return {name: file for name, file in self._files() if signature(file) != before.get(file)}
 
-    def _free(self) -> int:
-        return shutil.disk_usage(self._tmp).free
+    def _files(self) -> Iterator[tuple[str, Path]]:
+        for place, mount in self._stand_ins.items():
+            if place.is_relative_to(self._project) and place.name != ".git" and mount.source:
+                for entry in entries_under(mount.source):
+                    if entry.is_file(follow_symlinks=False):
+                        seen = place / (file := Path(entry)).relative_to(mount.source)
+                        yield seen.relative_to(self._project).as_posix(), file
 
-    def _used(self) -> int:
-        used = 0
-        for entry in opened_entries_under(self._tmp):
-            with contextlib.suppress(OSError):
-                used += entry.stat(follow_symlinks=False).st_blocks * 512
-        return used
+    def _add_stand_ins(self, mounts: Mapping[Path, Mount]) -> None:
+        sources = {place: mount.source for place, mount in mounts.items() if mount.source}
+        overlays = {}
+        for place, source in sources.items():
+            upper, work = (self._folder / name_for(place) / name for name in ("upper", "work"))
+            work.mkdir(parents=True, exist_ok=True)
+            if is_folder(source):
+                upper.mkdir(exist_ok=True)
+                overlays[place] = Mount("overlay", upper, (*mounts[place].lower, source), work)
+        all_work = self._can_mount(overlays.values())
+        for place, source in sources.items():
+            overlay = overlays.get(place)
+            if overlay and (all_work or mounts[place].lower or self._can_mount([overlay])):
+                self._stand_ins[place] = overlay
+                continue
+            copy, partial = self._folder / name_for(place) / "copy", self._folder / "partial"
+            copy_entry(source, copy, partial)
+            for entry in entries_under(source, frozenset(map(str, sources.values()))):
+                if signature(entry):
+                    with contextlib.suppress(PermissionError):  # the command could not read it either
+                        copy_entry(entry, copy / Path(entry).relative_to(source), partial)
+            self._stand_ins[place] = Mount("bind", copy)
+
+    def _can_mount(self, overlays: Collection[Mount]) -> bool:
+        tried = {each.work.parent: each for each in overlays if each.work}
+        return not tried or bubblewrap.failure(self._project, tried) is None
+
+    def _replace(self, place: Path, top: Path) -> None:
+        mount, source = self._stand_ins[top], self._replaced[place]
+        assert mount.source
+        *way, target = steps(mount.source, mount.source / place.relative_to(top))
+        for folder in way:
+            if not is_folder(folder):  # a link would lead out of the stand-in
+                remove(folder)
+                folder.mkdir()
+        remove(target)
+        if source:
+            copy_entry(source, target, self._folder / "partial")
+        elif mount.kind == "overlay":
+            os.mknod(target, stat.S_IFCHR)  # an overlay's mark for a file that has been removed

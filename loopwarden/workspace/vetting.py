@@ -36,6 +36,11 @@ def check_repository(root: Path, options: Settings, *, in_place: bool) -> None:
         raise UsageError(
             "branch leaves the folder alone, but with no sandbox or a callback the work is in it"
         )
+    if options.hide and in_place:
+        raise UsageError(
+            "hide needs a copy of the folder, but with no sandbox or with a callback the run works in the "
+            "folder itself, where nothing can be hidden"
+        )
     if options.branch:
         check_branch(repository, options.branch)
 

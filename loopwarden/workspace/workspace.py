@@ -50,6 +50,7 @@ class Workspace:
         target: Amount | None = None,
         patience: int | None = None,
         protect: str | Iterable[str] = (),
+        hide: str | Iterable[str] = (),
         sandbox: Literal["auto", "on", "off"] = "auto",
         allow_network: bool = False,
         command_timeout: Amount | timedelta = 600,
@@ -78,6 +79,7 @@ class Workspace:
                 "target": target,
                 "patience": patience,
                 "protect": self._globs(protect, "protect"),
+                "hide": self._globs(hide, "hide"),
                 "sandbox": sandbox,
                 "allow_network": allow_network,
                 "command_timeout": command_timeout,
@@ -119,7 +121,7 @@ class Workspace:
     def need(self) -> str:
         """A run is resumed only with the folder and the checks that it started with."""
         given = self._options.to_dict()
-        names = ("until", "score", "metric", "maximize", "minimize", "target", "protect", "keep", "tasks")
+        names = ("until", "score", "metric", "maximize", "minimize", "target", "protect", "keep", "tasks", "hide")
         words = [repr(str(self.folder)), *(f"{name}={given[name]!r}" for name in names if name in given)]
         return f"Workspace({', '.join(words)})"
 

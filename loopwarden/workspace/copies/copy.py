@@ -7,18 +7,21 @@ from __future__ import annotations
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from loopwarden.controller import Context
 from loopwarden.journal import events as ev
 from loopwarden.log import log
-from loopwarden.processes import Commands, Launch, Ran
+from loopwarden.processes import Access, Commands, Launch, LayerChange, Ran
 from loopwarden.settings import Settings
 from loopwarden.workspace.blocking import blocking, cancellable
+from loopwarden.workspace.copies.outer import outer_top
+from loopwarden.workspace.copies.secrets import Secrets
 from loopwarden.workspace.progress import Progress, Stage
 from loopwarden.workspace.record import Author, Busy, Changed, Excluded, Note, noted
 from loopwarden.workspace.store.folder import Folder
@@ -47,6 +50,23 @@ class Terms:
     """The run is taken up only to be ended, so nothing slow should start."""
 
 
+class ScratchView(Protocol):
+    """Another version of the copy, in which to run a check."""
+
+    async def run(
+        self,
+        command: str,
+        *,
+        apart: bool = False,
+        env: Mapping[str, str] | None = None,
+        access: Access | None = None,
+    ) -> Ran:
+        """What it writes to `access.writable` lasts."""
+
+    async def written(self) -> dict[str, Path]:
+        """The files that its commands have written in the project, each with where it is for now."""
+
+
 class Copy(ABC):
     commands: Commands
     """There are none until it is open."""
@@ -58,6 +78,7 @@ class Copy(ABC):
         self._ctx, self._terms = ctx, terms
         self.progress, self.opened, self.project, self.folder = progress, progress.opened, project, folder
         self.layout, self.snapshots, self.own = project.layout, project.snapshots, terms.own
+        self._secrets = Secrets(self.layout, project.root)
 
     @abstractmethod
     async def open(self) -> None:
@@ -75,6 +96,29 @@ class Copy(ABC):
     def clear(self) -> None:
         """Free what an ended run has no use for."""
 
+    @abstractmethod
+    def scratch(
+        self, tree: str, *, undone: Iterable[LayerChange] = (), hidden: bool = False
+    ) -> AbstractAsyncContextManager[ScratchView]:
+        """Show the snapshot `tree`, without the `undone` changes, and with or without the `hidden` files.
+
+        The copy must have been stored. It is as before afterwards, even after a kill.
+        """
+
+    async def layer_changes(self) -> list[LayerChange]:
+        """How the files outside the snapshots differ from the user's: ignored ones, and those of the home."""
+        return []
+
+    @abstractmethod
+    def _private_now(self) -> Iterable[str | Path]:
+        """The user's private files that a command would see. They can add one at any time."""
+
+    async def access(self, given: Access | None = None) -> Access:
+        """That of a command which is about to start."""
+        given = given or Access()
+        private = await blocking(self._private_now) if self._terms.sandboxed else ()
+        return replace(given, hidden=[*given.hidden, *private])
+
     def shows_through(self, path: str) -> bool:
         """Whether commands see the project's own file or folder there, wherever the copy has none."""
         return False
@@ -86,14 +130,26 @@ class Copy(ABC):
         return restore_command(self._ctx.store, self._ctx.run_id, tree)
 
     async def run(
-        self, command: str, *, check: bool = False, apart: bool = False, timeout: float | None = None
+        self,
+        command: str,
+        *,
+        check: bool = False,
+        apart: bool = False,
+        timeout: float | None = None,
+        env: Mapping[str, str] | None = None,
+        access: Access | None = None,
     ) -> Ran:
         await self._begin_work()
-        return await self.commands.run(command, check=check, apart=apart, timeout=timeout)
+        access = await self.access(access)
+        running = partial(
+            self.commands.run, command, check=check, apart=apart, timeout=timeout, env=env, access=access
+        )
+        return await self._watched(running)
 
     async def launch(self, launch: Launch) -> Ran:
         await self._begin_work()
-        return await self.commands.launch(launch)
+        launch = replace(launch, access=await self.access(launch.access))
+        return await self._watched(partial(self.commands.launch, launch))
 
     async def snapshot(self, by: Author) -> list[Change]:
         """Store the copy, and undo what it may not hold. Returns the protected files that had changed."""
@@ -139,6 +195,13 @@ class Copy(ABC):
         if new := sorted(set(paths).difference(self.progress.excluded)):
             self.note(Excluded(new))
         self.layout.exclude(self.progress.excluded)
+
+    async def _watched(self, run: Callable[[], Awaitable[Ran]]) -> Ran:
+        return await run()
+
+    @cached_property
+    def _top(self) -> Path | None:
+        return outer_top(self.project.root)
 
     def _make_own_folder(self) -> None:
         self.own.parent.mkdir(mode=0o700, exist_ok=True)

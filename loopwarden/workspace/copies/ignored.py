@@ -19,7 +19,7 @@ from pathlib import Path
 
 from loopwarden.processes.paths import entries_under
 from loopwarden.workspace.store.folder import Folder
-from loopwarden.workspace.store.layout import Layout, is_cache, lineage, within
+from loopwarden.workspace.store.layout import is_cache, lineage, within
 from loopwarden.workspace.store.listing import Listing
 
 MOST_COPIED_BYTES = 64 * 2**20
@@ -44,8 +44,6 @@ class Ignored:
         self.layers: set[str] = set()
         self.read_only: set[str] = set()
         """Files that are too large to copy, and are shown as they are."""
-        self.hidden: list[str] = []
-        """The private paths in the layers."""
 
     @contextlib.contextmanager
     def brought_from(self, project: Listing) -> Iterator[None]:
@@ -56,11 +54,10 @@ class Ignored:
         self.layers |= {layout.outermost_ignored(path) for path in files} - files
         single = self._to_copy([path for path in files if not within(path, self.layers)], project)
         self.layers = {path for path in self.layers if not within(os.path.dirname(path), self.layers)}
-        private = [*project.private, *private_in_ignored_folders(layout, project)]
-        self.hidden = [path for path in private if within(path, self.layers)]
         for path in single:
             self._bring(path)
-        for path in self.read_only.union(filter(self._is_env_file, project.private)).difference(self.hidden):
+        private = (path for path in project.private if not within(path, self.layers))
+        for path in self.read_only.union(filter(self._is_env_file, private)):
             if (place := self._place(path)) and not os.path.lexists(place):
                 place.touch()
         yield
@@ -74,6 +71,16 @@ class Ignored:
             return []
         differing = {path for path, _ in self._marks().items() ^ self._saved.marks.items()}
         return sorted(differing.union(self._saved.changed))
+
+    def outside_layers(self) -> tuple[list[str], list[str]]:
+        """The single files that were copied, and the other paths of the copy that no snapshot holds."""
+        listing = self._copy.scan()
+        private = (path for path in listing.private if not _is_empty(self._copy.path / path))
+        copied, others = (
+            [path for path in paths if not (within(path, self.layers) or path in self.read_only)]
+            for paths in (self._saved.copied, [*listing.ignored, *listing.skipped, *private])
+        )
+        return copied, others
 
     @cached_property
     def _saved(self) -> _Saved:
@@ -131,30 +138,16 @@ class Ignored:
         return {path: hashlib.sha256(ascii(rows).encode()).hexdigest()[:16] for path, rows in groups.items()}
 
 
-def private_in_ignored_folders(layout: Layout, listing: Listing) -> Iterator[str]:
-    """A scan does not enter those folders. Installed packages have test keys, which are no secrets."""
-    folders = list(listing.skipped)
-    while folders:
-        if layout.is_made_by_tools(folder := folders.pop()):
-            continue
-        if os.path.basename(folder) == ".git":
-            yield f"{folder}/config"  # a remote's address may hold a token
-            continue
-        with contextlib.suppress(OSError), os.scandir(layout.root / folder) as entries:
-            for entry in entries:
-                path, is_folder = f"{folder}/{entry.name}", entry.is_dir(follow_symlinks=False)
-                if entry.name != ".git" and layout.is_private_name(path, folder=is_folder):
-                    yield path
-                elif is_folder:
-                    folders.append(path)
-
-
 def _facts(path: Path) -> os.stat_result | None:
     """Those of a file or a link."""
     with contextlib.suppress(OSError):
         facts = os.lstat(path)
         return facts if stat.S_ISREG(facts.st_mode) or stat.S_ISLNK(facts.st_mode) else None
     return None
+
+
+def _is_empty(path: Path) -> bool:
+    return (facts := _facts(path)) is not None and not facts.st_size
 
 
 def _signature(path: Path) -> str:

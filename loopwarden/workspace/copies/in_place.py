@@ -6,23 +6,26 @@ and named.
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import stat
-from collections.abc import Awaitable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from dataclasses import replace
+from pathlib import Path
 
 from loopwarden.log import log
-from loopwarden.processes import Commands, Launch, Ran, View, remove_tree
+from loopwarden.processes import Commands, LayerChange, Ran, View, remove_tree
 from loopwarden.workspace.blocking import blocking
-from loopwarden.workspace.copies.copy import Copy
-from loopwarden.workspace.copies.ignored import private_in_ignored_folders
-from loopwarden.workspace.copies.outer import outer_repository
+from loopwarden.workspace.copies.copy import Copy, ScratchView
+from loopwarden.workspace.copies.outer import private_around
+from loopwarden.workspace.copies.scratch import InFolder, file_times
 from loopwarden.workspace.progress import Stage
 from loopwarden.workspace.record import Changed, Delivered, Undone
 from loopwarden.workspace.store.git import ShouldStop
 from loopwarden.workspace.store.layout import CONFIG
 from loopwarden.workspace.store.outputs import output_files
+from loopwarden.workspace.store.writing import write
 from loopwarden.workspace.wording import listed
 
 _MOST_NAMED = 100
@@ -31,6 +34,7 @@ _MOST_NAMED = 100
 class InPlace(Copy):
     async def open(self) -> None:
         await blocking(self._prepare)
+        await self._swap_back()
         await self._finish_move()
         ours = self.opened.part_of or self._ctx.run_id
         if self.progress.stage is Stage.WORKING and self.snapshots.last_run in (None, ours):
@@ -51,14 +55,17 @@ class InPlace(Copy):
     def clear(self) -> None:
         remove_tree(self.own)
 
-    async def run(
-        self, command: str, *, check: bool = False, apart: bool = False, timeout: float | None = None
-    ) -> Ran:
-        before = await blocking(self._private_paths)
-        return await self._tidied(before, super().run(command, check=check, apart=apart, timeout=timeout))
-
-    async def launch(self, launch: Launch) -> Ran:
-        return await self._tidied(await blocking(self._private_paths), super().launch(launch))
+    @contextlib.asynccontextmanager
+    async def scratch(
+        self, tree: str, *, undone: Iterable[LayerChange] = (), hidden: bool = False
+    ) -> AsyncIterator[ScratchView]:
+        """The files that differ are swapped. What a command writes elsewhere stays, as a check's does."""
+        await self._begin_work()
+        try:
+            await blocking(self._swap, tree)
+            yield InFolder(self, await blocking(file_times, self.folder))
+        finally:
+            await self._swap_back()
 
     async def move(self, done: Changed) -> None:
         progress, versions = self.progress, self.progress.versions
@@ -84,41 +91,72 @@ class InPlace(Copy):
         await super().move(done)
 
     def _prepare(self) -> None:
-        self.exclude(outputs := output_files(self.project.root, self.folder.scan()))
+        self._outputs = output_files(self.project.root, self.folder.scan())
+        self.exclude(self._outputs)
         if not self._terms.cancelling:
             self._make_own_folder()
-            view = self._view(outputs) if self._terms.sandboxed else None
+            view = self._view() if self._terms.sandboxed else None
             self.commands = Commands(self.project.root, self._terms.options, view, self.opened.path)
 
-    def _view(self, outputs: list[str]) -> View:
-        root, rules, listing = self.project.root, self.layout.rules, self.folder.scan()
-        repositories = [path for path in listing.private if os.path.basename(path) == ".git"]
-        private = {*listing.private, *private_in_ignored_folders(self.layout, listing), *outputs}
-        settings = (f"{path}/config" for path in repositories)  # a remote's address may hold a token
-        top, private_outside = outer_repository(root)
+    def _view(self) -> View:
+        root, rules = self.project.root, self.layout.rules
+        repositories = [path for path in self.folder.scan().private if os.path.basename(path) == ".git"]
         return View(
             root,
             root,
             self.own / "layers",
-            hidden=[
-                self.layout.home,
-                *private.difference(repositories, rules.environments),
-                *settings,
-                *private_outside,
-            ],
+            hidden=[self.layout.home, *self._outputs, *self._private_now()],
             read_only=[CONFIG, *repositories, *rules.environments, *rules.fixed],
-            top=top,
+            top=self._top,
         )
+
+    def _private_now(self) -> Iterable[str | Path]:
+        listing = self.folder.scan()
+        private = {*listing.private, *self._secrets.under(listing.skipped)}
+        # A remote's address may hold a token.
+        paths = {f"{path}/config" if os.path.basename(path) == ".git" else path for path in private}
+        return [
+            *paths.difference(self.layout.rules.environments),
+            *private_around(self._top, self.project.root),
+        ]
 
     def _adopt_edits(self, should_stop: ShouldStop) -> None:
         tree = self.progress.versions.tree
         if (now := self._read_edits(self.folder, tree, should_stop)) != tree:
             self.note(self._with_edits(tree, now))
 
-    async def _tidied(self, before: dict[str, str], running: Awaitable[Ran]) -> Ran:
+    def _swap(self, tree: str) -> None:
+        self.snapshots.write_list(self._swap_list, [before := self.progress.versions.tree, tree])
+        self.folder.drop_bytecode()
+        write(self.folder, before, tree)
+
+    async def _swap_back(self) -> None:
+        """A swapped file that has changed meanwhile is stored and named, and then put back too."""
+        if not (trees := self.snapshots.read_list(self._swap_list)):
+            return
+        (before, swapped), snapshots = trees, self.snapshots
+
+        def compare() -> tuple[str, str, list[str]]:
+            now, paths = self.folder.take(before).tree, snapshots.paths(before, swapped)
+            strays = paths & snapshots.paths(now, before) & snapshots.paths(now, swapped)
+            return now, snapshots.mix(now, before, paths), sorted(strays)
+
+        now, wanted, strays = await blocking(compare)
+        if strays:
+            self.note(Undone(now, strays[:_MOST_NAMED], maybe_the_users=True))
+            await self._ctx.commit()
+        await blocking(write, self.folder, now, wanted)
+        (snapshots.path / self._swap_list).unlink()
+
+    @property
+    def _swap_list(self) -> str:
+        return f"swapped-{self.own.name}"
+
+    async def _watched(self, run: Callable[[], Awaitable[Ran]]) -> Ran:
         """What a command plants, such as a `.git` with hooks, could run with the user's rights."""
+        before = await blocking(self._private_paths)
         try:
-            ran = await running
+            ran = await run()
         finally:
             planted = await blocking(self._set_aside_new, before)
         remark = f"{ran.remark} These may not be made here, and were removed: {listed(planted)}."

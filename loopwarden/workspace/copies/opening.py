@@ -18,6 +18,7 @@ from loopwarden.workspace.copies.copy import Copy, Terms
 from loopwarden.workspace.copies.fork import Origin
 from loopwarden.workspace.copies.in_place import InPlace
 from loopwarden.workspace.copies.private import PrivateCopy
+from loopwarden.workspace.copies.secrets import check_hidden
 from loopwarden.workspace.progress import Progress
 from loopwarden.workspace.record import Excluded, Opened, WorkerKind, noted
 from loopwarden.workspace.store.git import ShouldStop
@@ -76,7 +77,7 @@ def _check_resumable(ctx: Context, progress: Progress, project: Project, terms: 
     )
     if not project.snapshots.has(progress.versions.tree):
         raise UsageError(f"the run's snapshots are not in {project.layout.home}; resume it where they are")
-    if then != now and not terms.cancelling:
+    if (then != now or opened.rules.hide != [*options.hide]) and not terms.cancelling:
         raise UsageError(f"run {ctx.run_id} began with another folder, check or score; resume it with those")
 
 
@@ -100,6 +101,7 @@ def _begin(
             options.keep,
             options.protect,
             origin.files() if origin else (),
+            options.hide,
         )
         rules, folder = layout.rules, (project := Project(layout)).folder()
         listing = folder.scan(unlock=True)
@@ -107,6 +109,7 @@ def _begin(
             layout.exclude(outputs)
             listing = folder.scan()
         _check_globs(listing, options.protect, options.keep)
+        check_hidden(folder, options.read)
         found, too_large = folder.take(None, should_stop, listing)
         kept = folder.take_kept()
         snapshots.add_to_list("runs", ctx.run_id)

@@ -10,14 +10,21 @@ from loopwarden.workspace.store.layout import is_named_by_tools, is_never_shown
 from loopwarden.workspace.store.repository import Repository
 
 
-def outer_repository(root: Path) -> tuple[Path | None, list[Path]]:
-    """Its top, and the private paths in it. One that holds the user's whole home does not count."""
+def outer_top(root: Path) -> Path | None:
+    """One that holds the user's whole home does not count."""
     repository = Repository(root)
     top = repository.top()
     if not top or top == root or Path.home().resolve().is_relative_to(top) or repository.ignores_the_folder():
-        return None, []
+        return None
+    return top
+
+
+def private_around(top: Path | None, root: Path) -> list[Path]:
+    """The private paths in it."""
+    if top is None:
+        return []
     untracked = [top / name for name in Repository(top).paths("ls-files", "--others", "--directory")]
-    return top, list(_private(top, root, untracked))
+    return list(_private(top, root, untracked))
 
 
 def _private(top: Path, root: Path, paths: list[Path]) -> Iterator[Path]:

@@ -18,6 +18,9 @@ from functools import partial
 from pathlib import Path
 
 from loopwarden.processes import remove_tree
+from loopwarden.workspace.copies.private_objects import private_objects
+from loopwarden.workspace.store.layout import within
+from loopwarden.workspace.store.project import Project
 from loopwarden.workspace.store.repository import Repository
 
 _SHOWN_AT = Path("/run/loopwarden/repository")
@@ -34,9 +37,9 @@ Mounts = dict[Path, Path]
 Git = Callable[..., str]
 
 
-def own_repository(root: Path, head: str, folder: Path, private: Collection[str]) -> tuple[Mounts, Mounts]:
+def own_repository(project: Project, folder: Path, private: Collection[str]) -> tuple[Mounts, Mounts]:
     """Make it in `folder`, unless it is there. Returns the read-only and the writable mounts that show it."""
-    user = Repository(root)
+    user, root, head = Repository(project.root), project.root, project.layout.rules.head
     if (top := user.top()) is None or user.ignores_the_folder():
         return {}, {}
     lenders = [
@@ -48,7 +51,8 @@ def own_repository(root: Path, head: str, folder: Path, private: Collection[str]
     if not folder.exists():
         remove_tree(draft := folder.with_suffix(".new"))
         git = _make(user, top, head, draft, sources, private)
-        if secret := _private_objects(user, private):
+        # The user may commit a hidden file while the run is live.
+        if (secret := private_objects(project, private)) or project.layout.rules.hide:
             _pack_without(git, draft, secret)
             borrows_none.touch()
         alternates = "" if borrows_none.exists() else "".join(f"{place}\n" for place in borrowed)
@@ -100,36 +104,9 @@ def _make(
     sparse = (row[2:] for row in user.paths("ls-files", "-t") if row.startswith("S "))
     absent = {prefix + path for path in (*private, *sparse, *filtered)}
     tracked = git("ls-files", "-z").split("\0")[:-1]
-    if skipped := [path for path in tracked if path in absent or not path.startswith(prefix)]:
+    if skipped := [path for path in tracked if within(path, absent) or not path.startswith(prefix)]:
         git("update-index", "--skip-worktree", "-z", "--stdin", feed=skipped)
     return git
-
-
-def _private_objects(user: Repository, private: Collection[str]) -> set[str]:
-    """The ids of what the private files hold, or have held, as far as the user's repository has them."""
-    if not private:
-        return set()
-    paths = [f":(literal){path}" for path in private]
-    log = (
-        "log",
-        "--all",
-        "--full-history",
-        "--root",
-        "-m",
-        "--raw",
-        "--no-abbrev",
-        "--no-renames",
-        "--format=",
-    )
-    found = {row.split()[3] for row in user.ask(*log, "--", *paths).splitlines() if row.startswith(":")}
-    if files := [path for path in private if (user.root / path).is_file()]:  # as a dropped stash may have
-        found.update(user.ask("hash-object", "--no-filters", "--", *files).split())
-    stored = user.run("cat-file", "--batch-check", feed=found, end=b"\n").splitlines()
-    if not (found := {row.split()[0] for row in stored if " blob " in row and not row.endswith(" 0")}):
-        return found
-    # A .env is often a plain copy of .env.example.
-    public = user.paths("ls-files", "--stage", "--", ":/", *(f":(exclude,literal){path}" for path in private))
-    return found - {row.split()[1] for row in public}
 
 
 def _pack_without(git: Git, folder: Path, secret: Set[str]) -> None:

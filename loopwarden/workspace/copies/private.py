@@ -5,24 +5,30 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import shutil
+import tempfile
+from collections.abc import AsyncIterator, Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from loopwarden.controller import Context
 from loopwarden.log import log
-from loopwarden.processes import Commands, View, remove_tree
+from loopwarden.processes import Commands, LayerChange, Scratch, View, remove_tree
+from loopwarden.processes.paths import is_folder
 from loopwarden.workspace.blocking import blocking
-from loopwarden.workspace.copies.copy import Copy, Terms
+from loopwarden.workspace.copies.copy import Copy, ScratchView, Terms
 from loopwarden.workspace.copies.handover import HandOver
 from loopwarden.workspace.copies.ignored import Ignored
 from loopwarden.workspace.copies.objections import elsewhere
-from loopwarden.workspace.copies.outer import outer_repository
+from loopwarden.workspace.copies.outer import private_around
 from loopwarden.workspace.copies.own_repository import own_repository
+from loopwarden.workspace.copies.scratch import Diverted
+from loopwarden.workspace.copies.secrets import hidden_paths
 from loopwarden.workspace.progress import Progress, Stage
 from loopwarden.workspace.record import Changed, Delivered
 from loopwarden.workspace.store.folder import Contents, Folder
 from loopwarden.workspace.store.git import ShouldStop
-from loopwarden.workspace.store.layout import CONFIG, holds_secrets
+from loopwarden.workspace.store.layout import CONFIG, holds_secrets, within
 from loopwarden.workspace.store.listing import Listing
 from loopwarden.workspace.store.merging import merge
 from loopwarden.workspace.store.outputs import output_files
@@ -41,6 +47,7 @@ class PrivateCopy(Copy):
         folder = Folder(project.layout, project.snapshots, terms.own / "copy", terms.own)
         super().__init__(ctx, progress, project, folder, terms)
         self._found, self._ignored = found, Ignored(folder, terms.own / "ignored.json")
+        self._scratches = terms.own / "layers/scratch"
         self._made = terms.own / "made"
         """It exists once the copy is whole, and holds the id of the machine's boot."""
 
@@ -94,12 +101,59 @@ class PrivateCopy(Copy):
 
         side_by_side(empty, list(folders))
         if hasattr(self, "commands"):
-            self.commands.drop_scratch()
+            self.commands.drop_tmp()
+
+    @contextlib.asynccontextmanager
+    async def scratch(
+        self, tree: str, *, undone: Iterable[LayerChange] = (), hidden: bool = False
+    ) -> AsyncIterator[ScratchView]:
+        self._scratches.mkdir(exist_ok=True)
+        folder, root = Path(tempfile.mkdtemp(dir=self._scratches)), self.project.root
+        try:
+            replaced = {root / each.path: each.original for each in undone}
+            replaced |= await blocking(self._differing, tree, hidden, folder / "files")
+            yield Diverted(self, Scratch(root, folder, replaced))
+        finally:
+            await blocking(remove_tree, folder)
+
+    async def layer_changes(self) -> list[LayerChange]:
+        def find() -> list[LayerChange]:
+            private = {*map(str, self._private_now())}
+            return [
+                each
+                for each in self.commands.changes(*self._ignored.outside_layers())
+                if os.path.isabs(each.path)
+                or not (is_stored(each.path) or (each.original and within(each.path, private)))
+            ]
+
+        def is_stored(path: str) -> bool:
+            return (self.layout.is_work(path) or self.layout.kept(path)) and not self.layout.private(path)
+
+        return await blocking(find)
 
     def shows_through(self, path: str) -> bool:
         if path in self._ignored.layers:
             return not self._terms.sandboxed or self.commands.shows_through(path)
         return path in self._ignored.read_only
+
+    def _differing(self, tree: str, hidden: bool, staged: Path) -> dict[Path, Path | None]:
+        """What a scratch view shows in place of the copy's own. Its times are new, so that builds notice."""
+        root, changes = self.project.root, self.snapshots.changes(self.progress.versions.tree, tree)
+        self.folder.drop_bytecode()
+        staged.mkdir()
+        self.snapshots.export(changes, staged)
+        found = {each.path: None if each.status == "D" else staged / each.path for each in changes}
+        if hidden and self.layout.rules.hide:
+            found |= dict.fromkeys(hidden_paths(self.folder))
+            for number, path in enumerate(hidden_paths(self.project.folder())):
+                found[path] = source = root / path
+                if not is_folder(source):
+                    found[path] = fresh = staged.with_name(f"hidden-{number}")
+                    shutil.copy(source, fresh, follow_symlinks=False)
+        return {root / path: source for path, source in found.items()}
+
+    def _private_now(self) -> Iterable[str | Path]:
+        return [*self._secrets.under(self._ignored.layers), *private_around(self._top, self.project.root)]
 
     async def _deliver(self, result: Contents) -> None:
         ignored = await blocking(self._ignored.changed)
@@ -118,6 +172,7 @@ class PrivateCopy(Copy):
             with self._ignored.brought_from(found):
                 view = self._view(found) if terms.sandboxed else None
                 self.commands = Commands(root, terms.options, view, self.opened.path)
+        remove_tree(self._scratches)
         return is_new
 
     def _make(self, should_stop: ShouldStop) -> None:
@@ -135,18 +190,20 @@ class PrivateCopy(Copy):
 
     def _view(self, found: Listing) -> View:
         root, own, ignored = self.project.root, self.own, self._ignored
-        readable, writable = own_repository(root, self.opened.rules.head, own / "git", found.private)
-        top, private_outside = outer_repository(root)
+        readable, writable = own_repository(self.project, own / "git", found.private)
+        opened = [Path(each).resolve() for each in self._terms.options.read]
+        hidden = hidden_paths(self.project.folder()) if opened else ()
+        in_opened = [path for path in hidden if any(map((root / path).is_relative_to, opened))]
         return View(
             root,
             self.folder.path,
             own / "layers",
             layers=ignored.layers,
-            hidden=[self.layout.home, *ignored.hidden, *private_outside],
+            hidden=[self.layout.home, *in_opened, *self._private_now()],
             read_only=[CONFIG],
             readable=readable | {root / path: root / path for path in ignored.read_only},
             writable=writable,
-            top=top,
+            top=self._top,
         )
 
     def _without_secrets(self, since: str, now: str) -> str:

@@ -53,6 +53,8 @@ class Rules:
     """Files that are private, though no rule on names and ignored paths says so."""
     keep: list[str] = field(default_factory=list)
     """The patterns of the notes and logs that no revert touches."""
+    hide: list[str] = field(default_factory=list)
+    """The patterns of the files that only the holdout sees. They count as private."""
     head: str = ""
     """The commit that the user's repository was at."""
     branch: str | None = None
@@ -67,6 +69,7 @@ class Layout:
     def __init__(self, root: Path, rules: Rules, home: Path, protect: Iterable[str] = ()) -> None:
         self.root, self.rules, self.home = root, rules, home
         self._protect, self._keep = Patterns(protect), Patterns(rules.keep)
+        self._hide = Patterns(rules.hide)
         self._private = {*rules.private_files, self.relative(home)}
         self._fixed = tuple(f"{path}/" for path in rules.fixed)
         self._ignores = [(base, Patterns(lines)) for base, lines in rules.ignores]
@@ -106,6 +109,12 @@ class Layout:
 
     def private(self, path: str, *, folder: bool = False) -> bool:
         return any(self.is_private_name(name, folder=folder or name != path) for name in lineage(path))
+
+    def hidden(self, path: str, *, folder: bool = False) -> bool:
+        """Whether it is kept from the worker for the holdout. What is always private is no such path."""
+        if not self._hide.match(f"{path}/" if folder else path):
+            return False
+        return path != self.relative(self.home) and not _ALWAYS_PRIVATE.fullmatch(path.rpartition("/")[2])
 
     def protected(self, path: str) -> bool:
         named = path.rpartition("/")[2].lower() == CONFIG or self._protect.match(path)
@@ -175,8 +184,10 @@ class Layout:
         parent, _, name = path.rpartition("/")
         if path in self._private or _ALWAYS_PRIVATE.fullmatch(name):
             return True
+        if self.rules.hide and self.hidden(path, folder=folder):
+            return True
         if not (
-            self.ignored(path, folder=folder) and (_SECRET_FOLDER if folder else _SECRET_FILE).fullmatch(name)
+            (_SECRET_FOLDER if folder else _SECRET_FILE).fullmatch(name) and self.ignored(path, folder=folder)
         ):
             return False
         return path not in self._tracked and not any(map(self.is_made_by_tools, lineage(parent)))

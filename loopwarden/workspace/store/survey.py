@@ -27,13 +27,16 @@ def survey(
     keep: Iterable[str] = (),
     protect: Iterable[str] = (),
     work: Collection[str] = (),
+    hide: Iterable[str] = (),
 ) -> Layout:
     """Read the folder's rules, with those of the repository around it, if there is one.
 
     `trusted` are files that run outside the sandbox, and `private` ones hold secrets. Those of `work`
     are an earlier run's, and so are no secrets, whatever their names.
     """
-    rules = Rules(private_files=_inside(root, [file.resolve() for file in private]), keep=list(keep))
+    rules = Rules(
+        private_files=_inside(root, [file.resolve() for file in private]), keep=list(keep), hide=list(hide)
+    )
     # Where one is named by a link, the link must not be replaced either.
     fixed = sorted({path for file in trusted for path in (file.resolve(), file.parent.resolve() / file.name)})
     fixed.append(Path(loopwarden.__file__).resolve().parent)
@@ -52,7 +55,8 @@ def survey(
     # Only now is it known what we would leave out ourselves, as a cache or an environment.
     layout.add_tracked(sorted(filter(layout.ignored, tracked)))
     untracked = (path for path in found.visible if path not in tracked and path not in work)
-    targets = (Path(os.path.realpath(root / path)) for path in found.private if (root / path).is_symlink())
+    links = (path for path in found.private if (root / path).is_symlink() and not layout.hidden(path))
+    targets = (Path(os.path.realpath(root / path)) for path in links)
     layout.add_private([*filter(holds_secrets, untracked), *_inside(root, targets)])
     return layout
 

@@ -12,11 +12,12 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from loopwarden.processes.layers import is_opaque
+from loopwarden.processes.paths import is_folder
 from loopwarden.workspace.copies.copy import Copy
 from loopwarden.workspace.store.layout import lineage
 
 _MOST_LINKS = 40  # as in Linux
-_OPAQUE = ("user.overlay.opaque", "trusted.overlay.opaque")
 
 
 def resolve(copy: Copy, path: str) -> str | None:
@@ -50,9 +51,9 @@ def walk(copy: Copy, folder: str) -> Iterator[str]:
                 names.update(os.listdir(place))
         for path in (f"{parent}/{name}" for name in sorted(names)):
             for place in _places(copy, path)[:1]:
-                if copy.layout.is_private_name(path, folder=_is_folder(place)):
+                if copy.layout.is_private_name(path, folder=is_folder(place)):
                     continue
-                if _is_folder(place):
+                if is_folder(place):
                     folders.append(path)
                 else:
                     yield path
@@ -70,21 +71,10 @@ def _places(copy: Copy, name: str) -> list[Path]:
             return []
         if os.path.lexists(own / path):
             through = (
-                through and _is_folder(own / path) and not _is_opaque(own / path) and _is_folder(users / path)
+                through and is_folder(own / path) and not is_opaque(own / path) and is_folder(users / path)
             )
         elif path != name:
-            through = through and _is_folder(users / path)
+            through = through and is_folder(users / path)
     return [
         place for place in ([own / name, users / name] if through else [own / name]) if os.path.lexists(place)
     ]
-
-
-def _is_folder(place: Path) -> bool:
-    return place.is_dir() and not place.is_symlink()
-
-
-def _is_opaque(folder: Path) -> bool:
-    for name in _OPAQUE:
-        with contextlib.suppress(OSError, AttributeError):  # only Linux has them
-            return os.getxattr(folder, name) == b"y"
-    return False

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.workspace.copies.test_private import commands
-from tests.workspace.jobs import fill, git, repository
+from tests.workspace.jobs import agent, fill, git, repository
 
 pytestmark = pytest.mark.usefixtures("bubblewrap")
 LOOK = "git log --all -p; git show HEAD:.env; git cat-file --batch-all-objects --batch | tr -d '\\000'"
@@ -31,6 +31,25 @@ def test_no_version_of_a_private_file_is_in_the_copys_history(folder, how):
     assert ("s3cret" in seen, "+old" in seen) == (False, True)
     assert ("Mine" in worked, "1 file changed" in worked) == (True, True)
     assert ((folder / "a").read_text(), "s3cret" in (folder / ".env").read_text()) == ("new\n", True)
+
+
+@pytest.mark.parametrize(
+    ("how", "name"), [("deleted", "deploy/id_rsa"), ("amended away", ".env"), ("renamed before", ".env")]
+)
+def test_a_private_file_that_is_only_in_the_history_cannot_be_read(folder, how, name):
+    repository(folder, {"a": "old", "fixture.pem": "public"})
+    agent(folder, ["Done."], shell=True).run("the goal")  # what that run found out must not be taken for all
+    fill(folder, {"settings" if how == "renamed before" else name: "s3cret"})
+    git(folder, "add", ".")
+    git(folder, "commit", "-m", "Add a key")
+    if how == "renamed before":
+        fill(folder, {name: ""})
+        git(folder, "mv", "--force", "settings", name)
+        git(folder, "commit", "-m", "Move it")
+    git(folder, "rm", name)
+    git(folder, "commit", "--allow-empty", "-m", "Remove it", *(["--amend"] if how == "amended away" else []))
+    _, (seen, worked) = commands(folder, LOOK, WORK)
+    assert "s3cret" not in seen and "+public" in seen and "Mine" in worked
 
 
 def test_a_public_file_stays_readable_though_a_private_one_is_a_copy_of_it(folder):

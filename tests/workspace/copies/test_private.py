@@ -17,6 +17,7 @@ from tests.workspace.jobs import (
     contents,
     fill,
     git,
+    meanwhile,
     pause,
     read,
     repository,
@@ -153,6 +154,21 @@ def test_no_secret_in_the_project_reaches_a_command_or_a_file_tool(folder, home)
     run(folder, script, FREELY, shell=True)
     assert results() == ["public", "No matches.", *["refused"] * len(names)]
     assert not any(b"s3cret" in data for name, data in contents(home).items() if "journal" not in name)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_secret_that_the_user_adds_during_the_run_is_hidden_from_the_next_command(
+    folder, bubblewrap, in_place
+):
+    repository(folder, {"app/.gitignore": "data/", "beside/a": ""})
+    fill(folder / "app", DATA)
+    added = dict.fromkeys(
+        ["app/data/.env", "app/data/new/a.pem", "app/data/secrets/db", "beside/.env"], "s3cret"
+    )
+    look = shell("grep -rs s3cret ..; cat data/plain")
+    script = [shell("true"), meanwhile(folder, added | {"app/data/plain": "plain"}, look), "Done."]
+    run(folder / "app", script, {"improve": lambda turn: None} if in_place else {}, shell=True)
+    assert "s3cret" not in results()[1] and "plain" in results()[1]
 
 
 def test_the_copys_git_is_writable_and_nothing_in_it_reaches_the_user(folder, tmp_path, bubblewrap):
