@@ -45,7 +45,7 @@ class Quote:
     """The fewest that make a whole reply. With less, waiting or asking is better than sending."""
     least: int = 0
     """The fewest worth sending at all."""
-    waits: bool = False
+    patient: bool = False
     """Whether to wait for other calls to settle, rather than accept a lower output cap."""
 
     def at(self, output_tokens: int) -> Spend:
@@ -125,7 +125,7 @@ def _fit_one(quote: Quote, account: Account) -> int | Refusal:
     unit = account.unit
     ceiling = account.cap if account.line is None else account.line
     now = quote.within(ceiling - account.spent - account.held, unit)
-    if now >= (quote.most if quote.waits else quote.whole):
+    if now >= (quote.most if quote.patient else quote.whole):
         return now
 
     def refuse(why: Literal["held", "refill", "escalate", "stop"], tokens: int) -> Refusal:

@@ -66,8 +66,8 @@ class ModelCall:
             check_priced(model)
         rates = rates or _FREE
         fixed = Spend(MONEY.multiply(rates.input, input_bound), input_bound, calls=1)
-        waits = bool(conversation)  # an outside program may give up at a reply that is cut short
-        self.quote = Quote(fixed, rates.output, most, min(whole, most), min(LEAST_REPLY, most), waits)
+        patient = bool(conversation)  # an outside program may give up at a reply that is cut short
+        self.quote = Quote(fixed, rates.output, most, min(whole, most), min(LEAST_REPLY, most), patient)
         self.hold = Hold(run, self.quote, purpose, model.name, key)
 
     async def send(self, model: Model, request: Request, frame: int = 0) -> Reply:

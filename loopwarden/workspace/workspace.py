@@ -121,7 +121,18 @@ class Workspace:
     def need(self) -> str:
         """A run is resumed only with the folder and the checks that it started with."""
         given = self._options.to_dict()
-        names = ("until", "score", "metric", "maximize", "minimize", "target", "protect", "keep", "tasks", "hide")
+        names = (
+            "until",
+            "score",
+            "metric",
+            "maximize",
+            "minimize",
+            "target",
+            "protect",
+            "keep",
+            "tasks",
+            "hide",
+        )
         words = [repr(str(self.folder)), *(f"{name}={given[name]!r}" for name in names if name in given)]
         return f"Workspace({', '.join(words)})"
 

@@ -90,7 +90,11 @@ def test_a_new_image_from_the_same_call_is_progress_and_the_same_one_is_a_loop()
     def run(shades):
         screenshot = tool(lambda: Image(png(next(shades))), name="screenshot", effect="read")
         with Provider([("screenshot", {})] * 8 + ["done"], price=(0, 0)) as server:
-            return Agent(server.model("messages"), [screenshot], budget=1, max_tokens="unlimited").run("Watch.").stop_reason
+            return (
+                Agent(server.model("messages"), [screenshot], budget=1, max_tokens="unlimited")
+                .run("Watch.")
+                .stop_reason
+            )
 
     assert (run(iter(range(8))), run(iter([0] * 8))) == ("completed", "stuck")
 
