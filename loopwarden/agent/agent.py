@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Unpack
 
-from loopwarden.agent.extensions import Extension
+from loopwarden.agent.extensions import Evaluator, Extension, Improver
+from loopwarden.agent.keywords import AgentSettings
 from loopwarden.agent.resume import (
     OF_THE_MODEL,
     changed,
@@ -37,22 +38,22 @@ class Agent(Runner):
         model: str | Model | None = None,
         tools: Iterable[Tool | Runner | Callable[..., Any]] | None = None,
         *,
-        evaluate: Callable[..., Any] | None = None,
-        improve: Callable[..., Any] | None = None,
+        evaluate: Evaluator | None = None,
+        improve: Improver | None = None,
         guards: Iterable[Guard | Callable[[], Guard]] = (),
         extensions: Iterable[Extension] = (),
         home: Home | None = None,
         name: str = "agent",
         clock: Clock | None = None,
         settings: Settings | None = None,
-        **options: Any,
+        **options: Unpack[AgentSettings],
     ) -> None:
         named = {"model": model} if isinstance(model, str) else {}
         # Settings hold only names, so a list with a model in it is kept beside them.
         fallback = listed(options.get("fallback") or ())
         self._fallback = fallback if any(not isinstance(each, str) for each in fallback) else ()
-        options |= {"fallback": () if self._fallback else fallback} if fallback else {}
-        super().__init__(name, settings, options | named, extensions, home, clock)
+        names = {"fallback": () if self._fallback else fallback} if fallback else {}
+        super().__init__(name, settings, {**options, **names, **named}, extensions, home, clock)
         self.guards = list(guards)
         for key in self.settings.to_dict():  # ignoring `until` would pass unchecked work
             if OPTIONS[key].group is Group.CODING_AGENTS:

@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from loopwarden.agent.briefing import Briefing
 from loopwarden.agent.notifications import ToolResult
@@ -66,6 +65,10 @@ class Turn:
 
 Delegate = Callable[[Context, str, str, Mapping[str, Any], object], Awaitable[Result]]
 """Starts or resumes a child like the run itself. It takes its id, goal, own bounds and assignment."""
+_Verdict = bool | str | None | Awaitable[bool | str | None]
+_Advice = str | None | Awaitable[str | None]
+Evaluator = Callable[[str, Turn], _Verdict] | Callable[[str], _Verdict] | Callable[[], _Verdict]
+Improver = Callable[[Turn], _Advice] | Callable[[], _Advice]
 
 
 @dataclass(eq=False)
@@ -106,11 +109,11 @@ class Setup:
             if self.tools.setdefault(tool.name, tool) is not tool:
                 raise UsageError(f"two tools are named {tool.name}")
 
-    def on_evaluate(self, callback: Callable[..., Any]) -> None:
+    def on_evaluate(self, callback: Evaluator) -> None:
         """`callback(answer, turn)` judges a final answer. The run is done when every evaluator says True."""
         self.evaluators.append(Callback(callback, 2))
 
-    def on_improve(self, callback: Callable[..., Any]) -> None:
+    def on_improve(self, callback: Improver) -> None:
         """`callback(turn)` ends each unfinished cycle. Text that it returns is told to the model."""
         self.improvers.append(Callback(callback, 1))
 

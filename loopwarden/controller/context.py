@@ -199,6 +199,10 @@ class Context:
         asked = Prompt.of(prompt, system, images, temperature)
         return await self._keyed(calls.call_model, model, asked, output, max_output_tokens, on_text)
 
+    @overload
+    def run_tool(self, tool: Callable[..., Awaitable[T]], /, **arguments: Any) -> T: ...
+    @overload
+    def run_tool(self, tool: Callable[..., T], /, **arguments: Any) -> T: ...
     def run_tool(self, tool: Tool | Callable[..., Any], /, **arguments: Any) -> Any:
         """Run a tool or a function as an agent would, and return its value or raise ToolError.
 
@@ -210,6 +214,10 @@ class Context:
             partial(self._keyed, calls.call_tool, tool, arguments), "ctx.arun_tool(...)"
         )
 
+    @overload
+    async def arun_tool(self, tool: Callable[..., Awaitable[T]], /, **arguments: Any) -> T: ...
+    @overload
+    async def arun_tool(self, tool: Callable[..., T], /, **arguments: Any) -> T: ...
     async def arun_tool(self, tool: Tool | Callable[..., Any], /, **arguments: Any) -> Any:
         """`run_tool`, for a coroutine."""
         if (scope := self._run.scope).task is not asyncio.current_task():

@@ -37,7 +37,13 @@ from loopwarden.journal.values import OnEscalate
 from loopwarden.models.base import Model
 from loopwarden.settings import Settings
 
-F = TypeVar("F", bound=Callable[..., Any])
+# Each is given as many of its arguments as it asks for.
+_Bare = Callable[[], object]
+_OfState = Callable[[State], object] | _Bare
+F = TypeVar("F", bound=Callable[[Context], object] | _Bare)
+OnMove = TypeVar("OnMove", bound=Callable[[State, State], object] | _OfState)
+OnError = TypeVar("OnError", bound=Callable[[State, Exception], object] | _OfState)
+OnEvent = TypeVar("OnEvent", bound=Callable[[ev.Entry], object] | _Bare)
 Duration = Amount | timedelta
 
 
@@ -218,17 +224,17 @@ class Controller:
 
     # Listeners. They are told in order, and one that raises is logged and changes nothing.
 
-    def on_phase_change(self, listener: F) -> F:
+    def on_phase_change(self, listener: OnMove) -> OnMove:
         """`listener(source, target)` after every move."""
         self._recorder.on_move.add(listener)
         return listener
 
-    def on_error(self, listener: F) -> F:
+    def on_error(self, listener: OnError) -> OnError:
         """`listener(state, exception)` when a callback fails."""
         self._run.on_error.add(listener)
         return listener
 
-    def on_event(self, listener: F) -> F:
+    def on_event(self, listener: OnEvent) -> OnEvent:
         """`listener(entry)` for every event of the journal."""
         self._recorder.on_event.add(listener)
         return listener

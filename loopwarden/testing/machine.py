@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable
 from decimal import Decimal
 from typing import ClassVar, TypeVar
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from loopwarden.amounts import MONEY, ZERO, show_dollars
+from loopwarden.concurrency import Callback
 from loopwarden.controller import Controller
 from loopwarden.errors import StoreError
 from loopwarden.fsm import IllegalTransition, State
@@ -25,8 +27,7 @@ from loopwarden.testing.clock import ManualClock
 T = TypeVar("T")
 
 _RUN = "run"
-_STEPS = 20
-_EVENTS = 5000  # ends a callback that asks to wait for ever
+_EVENTS = 5000  # for every 20 steps, which ends a callback that asks to wait for ever
 
 
 class _Journal(Sqlite):
@@ -53,6 +54,9 @@ class _Journal(Sqlite):
 class CallbackMachine(RuleBasedStateMachine):
     bind: ClassVar[Callable[[Controller], object]]
     budgets: ClassVar[st.SearchStrategy[Decimal]]
+    promises: ClassVar[list[Callback]]
+    """The user's invariants."""
+    max_steps: ClassVar[int]
 
     @initialize(data=st.data(), on_escalate=st.sampled_from(["ask", "continue", "stop"]))
     def create(self, data: st.DataObject, on_escalate: OnEscalate) -> None:
@@ -102,6 +106,7 @@ class CallbackMachine(RuleBasedStateMachine):
         for entry in self.store.events(_RUN, after=self.checked):
             self.checked = entry.seq
             self._check(entry.event)
+        self._check_promises()
         if self.faults:
             raise self.faults[0]
 
@@ -109,7 +114,7 @@ class CallbackMachine(RuleBasedStateMachine):
         self.controller = controller = Controller(
             self.cap,
             on_escalate=self.on_escalate,
-            max_steps=_STEPS,
+            max_steps=self.max_steps,
             clock=self.clock,
             home=self.store,
             run_id=_RUN,
@@ -118,12 +123,24 @@ class CallbackMachine(RuleBasedStateMachine):
         controller.attach("fuse", self.journal)
 
         async def bound_it(entry: Entry) -> None:
-            if entry.seq == _EVENTS:
+            if entry.seq == _EVENTS * math.ceil(self.max_steps / 20):
                 controller.cancel()
 
         controller.on_event(bound_it)
+        if self.promises:
+            controller.on_phase_change(self._check_promises)
         controller.on_error(self._failed)
-        type(self).bind(controller)
+        self.bound = type(self).bind(controller)
+
+    def _check_promises(self) -> None:
+        for promise in () if self.journal.down else self.promises:
+            try:
+                held = promise.call_sync(self.controller, self.bound)
+            except Exception as error:
+                self.faults.append(error)
+            else:
+                name = getattr(promise.function, "__name__", "")
+                self._expect(held is None or bool(held), f"the invariant {name} does not hold")
 
     def _failed(self, state: State, error: BaseException) -> None:
         if not self.journal.down:

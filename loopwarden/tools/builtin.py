@@ -45,5 +45,5 @@ def recall(key: str, call: ToolContext) -> str:
     return value
 
 
-BUILT_IN = (calculate, clock, remember, recall)
+BUILT_IN: tuple[Tool, ...] = (calculate, clock, remember, recall)
 """The tools of an agent that is given no others."""

@@ -11,11 +11,13 @@ from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypedDict, Unpack, get_type_hints, overload
+from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack, get_type_hints, overload
 
 from loopwarden.amounts import Amount
 from loopwarden.errors import UsageError
 from loopwarden.tools.declare import Effect, Tool, context_parameter, invalid
+
+R = TypeVar("R", covariant=True)
 
 _FOLDERS: set[Path] = set()
 """Those from which files have been loaded."""
@@ -33,16 +35,18 @@ class ToolOptions(TypedDict, total=False):
 
 
 @overload
-def tool(function: Callable[..., Any], /, **options: Unpack[ToolOptions]) -> Tool: ...
+def tool(function: Callable[..., R], /, **options: Unpack[ToolOptions]) -> FunctionTool[R]: ...
 @overload
-def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[..., Any]], Tool]: ...
+def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[..., R]], FunctionTool[R]]: ...
 def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """Make a tool of a function or coroutine function. `Tool` explains the options."""
-    return partial(tool, **options) if function is None else _FunctionTool(function, **options)
+    return partial(tool, **options) if function is None else FunctionTool(function, **options)
 
 
-class _FunctionTool(Tool):
-    def __init__(self, function: Callable[..., Any], **options: Any) -> None:
+class FunctionTool(Tool, Generic[R]):
+    """For a type checker, it keeps its function's return type."""
+
+    def __init__(self, function: Callable[..., R], **options: Any) -> None:
         if not callable(function):
             raise UsageError(f"a tool must be a function, not {function!r:.60}")
         inner = function.func if isinstance(function, partial) else function
@@ -58,6 +62,10 @@ class _FunctionTool(Tool):
             part.pop("title", None)
         self.__doc__ = inner.__doc__
         super().__init__(name, schema, function, **{"description": inspect.getdoc(inner) or "", **options})
+
+    def __call__(self, *args: Any, **kwargs: Any) -> R:
+        result: R = self.handler(*args, **kwargs)
+        return result
 
     def _checker(self) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
         from pydantic import ValidationError

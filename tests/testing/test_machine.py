@@ -9,16 +9,16 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import run_state_machine_as_test
 
-from loopwarden import Agent, IllegalTransition, State, StateMachine, tool
+from loopwarden import Agent, IllegalTransition, State, StateMachine, UsageError, tool
 from loopwarden.models import Price
 from loopwarden.testing import ScriptedModel, callback_machine, strategies
 
 
-def check(plan):
+def check(plan, **options):
     quick = settings(
         max_examples=20, stateful_step_count=10, phases=[Phase.generate], report_multiple_bugs=False
     )
-    machine = callback_machine(lambda loop: loop.on_enter_plan(lambda ctx: plan(ctx, loop)))
+    machine = callback_machine(lambda loop: loop.on_enter_plan(lambda ctx: plan(ctx, loop)), **options)
     run_state_machine_as_test(machine, settings=quick)
 
 
@@ -34,6 +34,29 @@ def test_a_callback_that_reserves_passes():
     cycles = []
     check(lambda ctx, loop: (settling("0.50", "0.40")(ctx, loop), cycles.append(ctx.cycle)))
     assert max(cycles) > 1
+
+
+def test_an_invariant_is_checked_in_the_middle_of_a_run():
+    def never_in_step_25(controller):
+        return controller.context.cycle != 25
+
+    check(lambda ctx, loop: None, invariants=[never_in_step_25], max_steps=3)
+    with pytest.raises(AssertionError, match="the invariant never_in_step_25 does not hold"):
+        check(lambda ctx, loop: None, invariants=[never_in_step_25], max_steps=30)
+
+
+def test_an_invariant_gets_what_bind_returned_and_may_raise():
+    def raising(controller, bound):
+        raise KeyError(bound.__name__)
+
+    with pytest.raises(KeyError, match="lambda"):
+        check(lambda ctx, loop: None, invariants=[raising])
+
+
+@pytest.mark.parametrize("options", [{"max_steps": 0}, {"invariants": [lambda a, b, c: True]}])
+def test_a_machine_that_could_not_run_is_refused(options):
+    with pytest.raises(UsageError):
+        callback_machine(print, **options)
 
 
 def test_a_callback_that_spends_without_a_hold_fails():
