@@ -6,7 +6,7 @@ from datetime import datetime
 
 from loopwarden.tools.arithmetic import evaluate
 from loopwarden.tools.context import ToolContext
-from loopwarden.tools.declare import ToolError
+from loopwarden.tools.declare import Tool, ToolError
 from loopwarden.tools.functions import tool
 
 _LONGEST_KEY, _LONGEST_VALUE = 200, 100_000
