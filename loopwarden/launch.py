@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+import contextlib
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from loopwarden.agent import Agent, Extension, Runner
+from loopwarden.agent import Agent, Extension, Runner, Setup
 from loopwarden.agent.resume import changed
 from loopwarden.agent.session import Parts, cancel_with
 from loopwarden.errors import UsageError
@@ -17,6 +18,7 @@ from loopwarden.integrations.mcp_address import anchored
 from loopwarden.journal import Home, Result, RunSpec, Store, open_store
 from loopwarden.journal.spec import Need, NeedKind
 from loopwarden.masking import MASK
+from loopwarden.processes.awake import awake
 from loopwarden.settings import DEFAULTS, OPTIONS, Group, Settings
 from loopwarden.textfiles import locate
 from loopwarden.tools import BUILT_IN, load_tools
@@ -36,6 +38,14 @@ class Ready:
     go: Callable[[], Coroutine[Any, Any, Result]]
     has_own_output: bool = False
     """Whether it writes to our standard output, as a wrapped command does."""
+
+
+@contextlib.asynccontextmanager
+async def stay_awake(setup: Setup) -> AsyncIterator[None]:
+    """The extension with which a front keeps the machine awake while it drives a run."""
+    project, is_child = Path(setup.settings.workspace or setup.folder), setup.controller.context.depth
+    with contextlib.nullcontext() if is_child else awake(project):
+        yield
 
 
 def starting(settings: Settings, goal: str, *, home: Home | None, run_id: str | None) -> Ready:

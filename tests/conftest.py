@@ -21,6 +21,7 @@ def home(tmp_path_factory, monkeypatch):
             monkeypatch.delenv(name)
     path = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("LOOPWARDEN_HOME", str(path))
+    monkeypatch.setenv("LOOPWARDEN_ALLOW_SLEEP", "1")  # no test asks anything of the machine's own services
     return path
 
 

@@ -9,7 +9,19 @@ from typing import Annotated
 import typer
 
 from loopwarden import __version__
-from loopwarden.cli import budgets, fleet, init, inputs, records, running, serve, steering, stuck, workspace
+from loopwarden.cli import (
+    budgets,
+    fleet,
+    init,
+    inputs,
+    logs,
+    records,
+    running,
+    serve,
+    steering,
+    stuck,
+    workspace,
+)
 from loopwarden.cli.output import note
 from loopwarden.errors import LoopwardenError, UsageError
 
@@ -44,6 +56,7 @@ app.command("pause")(steering.pause)
 app.command("cancel")(steering.cancel)
 app.command("runs")(records.runs)
 app.command("show")(records.show)
+app.command("logs")(logs.logs)
 app.command("report")(workspace.report)
 app.command("diff")(workspace.diff)
 app.command("restore")(workspace.restore)

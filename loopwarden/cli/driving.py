@@ -10,26 +10,28 @@ import sys
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from types import FrameType
 
 from loopwarden.agent import Runner, Setup
 from loopwarden.amounts import show_seconds
+from loopwarden.background import Log
+from loopwarden.cli.detaching import announce
 from loopwarden.cli.output import note, report, stdout_set_aside
-from loopwarden.cli.progress import live_status, log_to_stderr
+from loopwarden.cli.progress import live_status, log_to_file, log_to_stderr
 from loopwarden.concurrency import run_sync
 from loopwarden.controller import Context
 from loopwarden.controller.driver import pause_grace
 from loopwarden.errors import UsageError
 from loopwarden.journal import Reason, Result
-from loopwarden.launch import Ready
+from loopwarden.launch import Ready, stay_awake
 
 
-def drive(ready: Ready, *, as_json: bool, verbose: bool, home: str | None) -> int:
+def drive(ready: Ready, *, as_json: bool, verbose: bool, home: str | None, detached: bool = False) -> int:
     """Run until the end, or until a question that nobody is here to answer. Returns the exit status."""
-    log_to_stderr(verbose=verbose)
     agent = ready.runner
+    log_to_stderr(verbose=verbose)
+    agent.extensions += [stay_awake, announce] if detached else [stay_awake, _add_to_log]
     passing = ready.has_own_output and not as_json
     agent.extensions.append(partial(_progress, status_line=sys.stderr.isatty() and not ready.has_own_output))
     output = contextlib.nullcontext if passing else stdout_set_aside
@@ -38,7 +40,18 @@ def drive(ready: Ready, *, as_json: bool, verbose: bool, home: str | None) -> in
     while result.question and _on_terminal() and _settled(agent, result):
         with _signals_pause(agent), output():
             result = agent.resume(result.run_id)
-    return report(replace(result, content="") if passing else result, as_json=as_json, home=home)
+    if detached and result.stop_reason is not Reason.STORE_FAILED:
+        return 0  # the journal has the result
+    return report(result, as_json=as_json, home=home, content=not passing)
+
+
+@contextlib.asynccontextmanager
+async def _add_to_log(setup: Setup) -> AsyncIterator[None]:
+    """A run that was once detached has a log, which must not fall behind."""
+    store = setup.controller.context.store
+    log = store and Log(store, setup.controller.run_id)
+    with log_to_file(log.path) if log and log.path.exists() else contextlib.nullcontext():
+        yield
 
 
 @contextlib.asynccontextmanager
@@ -51,6 +64,7 @@ async def _progress(setup: Setup, *, status_line: bool) -> AsyncIterator[None]:
             note(f"still waiting for the provider; going on in {show_seconds(left)}")
 
     setup.controller.on_open(still_waiting)
+    status_line = status_line and not setup.controller.context.depth
     with live_status(setup.controller) if status_line else contextlib.nullcontext():
         yield
 

@@ -13,11 +13,20 @@ import typer
 from loopwarden.settings import DEFAULTS, OPTIONS
 
 RunId = Annotated[str, typer.Argument(metavar="RUN", help="The run's id.", show_default=False)]
+RunOrLatest = Annotated[
+    str | None,
+    typer.Argument(metavar="[RUN]", help="The run's id, if not the latest run.", show_default=False),
+]
 NewId = Annotated[
     str | None, typer.Option("--run-id", metavar="ID", help="The new run's id, if not a random one.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON on standard output.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Log every event to standard error.")]
+Detach = Annotated[
+    bool, typer.Option("--detach", help="Once it is under way, print its id and let it outlive the terminal.")
+]
+Detached = Annotated[bool, typer.Option("--detached", hidden=True)]
+"""This is the process that `--detach` has started."""
 HomeDir = Annotated[
     str | None,
     typer.Option(

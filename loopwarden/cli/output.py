@@ -49,11 +49,11 @@ def say_table(rows: Iterable[Sequence[object]]) -> None:
         say("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
-def report(result: Result, *, as_json: bool, home: str | None) -> int:
+def report(result: Result, *, as_json: bool, home: str | None, content: bool = True) -> int:
     """Print how a run came out, and return the exit status."""
     if as_json:
         say_json(result.to_dict())
-    elif result.content:
+    elif result.content and content:
         say(result.content)
     sys.stdout.flush()
     if result.handover:

@@ -12,7 +12,7 @@ import typer
 
 import loopwarden
 from loopwarden.amounts import seconds, show_dollars
-from loopwarden.cli.options import HomeDir, Json, RunId
+from loopwarden.cli.options import HomeDir, Json, RunId, RunOrLatest
 from loopwarden.cli.output import note, say, say_json, say_table
 from loopwarden.errors import UsageError
 from loopwarden.report.summary import next_commands, totals
@@ -20,6 +20,7 @@ from loopwarden.text import brief, counted
 
 if TYPE_CHECKING:
     from loopwarden.journal import Store
+    from loopwarden.report.timeline.steps import StoredStep
     from loopwarden.workspace import TaskInfo
 
 _LINES_A_STEP = 40
@@ -55,19 +56,30 @@ def runs(
     return say_table([("RUN", "RESULT", "STARTED", "STATUS", "REASON", "STEPS", "COST", "GOAL"), *rows])
 
 
+def or_latest(store: Store, run_id: str | None) -> str:
+    """The run that was named, or else the one that was started last. A dry run does not count."""
+    if run_id is not None:
+        return run_id
+    for info in store.runs():
+        if info.result.stop_reason != "dry_run":
+            return info.run_id
+    raise UsageError("there is no run yet in this journal; if yours is elsewhere, give its --home")
+
+
 def show(
-    run_id: RunId,
+    run_id: RunOrLatest = None,
     steps: Annotated[int, typer.Option(metavar="N", min=0, help="How many of the last steps to list.")] = 20,
     home: HomeDir = None,
     as_json: Json = False,
 ) -> None:
     """Show one run: its outcome, its cost and its last steps."""
+    from loopwarden.report.timeline import read_steps
     from loopwarden.workspace import list_tasks
     from loopwarden.workspace.judge.outcomes import gains
     from loopwarden.workspace.versions.history import History, own_folder
 
     store = loopwarden.open_store(home, create=False)
-    info = store.run(run_id)
+    info = store.run(run_id := or_latest(store, run_id))
     result = info.result
     tasks = list_tasks(store, run_id)
     if as_json:
@@ -96,10 +108,11 @@ def show(
         ("sub-agents", not tasks and children),
     ]
     say_table(fact for fact in facts if fact[1])
+    last_steps = read_steps(store, run_id, result.steps - steps + 1) if steps else ()
     if tasks:
         say("")
         say_table([("STATE", "RUN", "COST", "COMMIT", "TASK"), *map(_task_row, tasks)])
-    elif lines := steps and _last_steps(store, run_id, result.steps - steps + 1):
+    elif lines := [line for step in last_steps for line in step_lines(step)]:
         say("\n" + "\n".join(lines))
     if result.content and not tasks:
         say(f"\n{result.content}")
@@ -114,17 +127,14 @@ def _task_row(task: TaskInfo) -> tuple[str, ...]:
     return task.state, task.run_id or "", show_dollars(task.cost), (task.commit or "")[:10], words
 
 
-def _last_steps(store: Store, run_id: str, first: int) -> list[str]:
+def step_lines(step: StoredStep) -> list[str]:
     """A line for each thing that happened."""
-    from loopwarden.report.timeline import describe, read_steps
+    from loopwarden.report.timeline import describe
 
-    lines: list[str] = []
-    for step in read_steps(store, run_id, first):
-        said = [part.line for part in describe(step) if part.line]
-        if (extra := len(said) - _LINES_A_STEP) > 1:
-            said[10 : 10 + extra] = [f"... {extra:,} more lines; `loopwarden export --html` has them all"]
-        lines += (f"{step.number:>4}  {brief(line, 200)}" for line in said)
-    return lines
+    said = [part.line for part in describe(step) if part.line]
+    if (extra := len(said) - _LINES_A_STEP) > 1:
+        said[10 : 10 + extra] = [f"... {extra:,} more lines; `loopwarden export --html` has them all"]
+    return [f"{step.number:>4}  {brief(line, 200)}" for line in said]
 
 
 def stats(home: HomeDir = None, as_json: Json = False) -> None:
@@ -187,15 +197,17 @@ def prune(
     ] = "30d",
     home: HomeDir = None,
 ) -> None:
-    """Drop old detail, discarded versions and ended runs' copies.
+    """Drop old detail and logs, discarded versions and ended runs' copies.
 
     Totals and results stay, and every run can still be resumed.
     """
+    from loopwarden.background import prune_logs
     from loopwarden.cli.progress import log_to_stderr
     from loopwarden.workspace import prune_snapshots
 
     log_to_stderr(verbose=False, steps=False)  # for a warning that some snapshots were left
     store, age = loopwarden.open_store(home, create=False), seconds(older_than, "--older-than")
     freed = prune_snapshots(store, age)  # first, as it makes room on a full disk for the journal's part
+    prune_logs(store, age)
     versions = f", and freed {freed / 1e6:,.1f} MB of discarded versions and copies" if freed else ""
     say(f"dropped {counted(store.prune(age), 'event')}{versions}")

@@ -11,7 +11,17 @@ import typer
 
 from loopwarden.amounts import show_dollars
 from loopwarden.cli.inputs import GoalFile, GoalText, read_goal
-from loopwarden.cli.options import Config, HomeDir, Json, NewId, RunId, Verbose, setting_flags
+from loopwarden.cli.options import (
+    Config,
+    Detach,
+    Detached,
+    HomeDir,
+    Json,
+    NewId,
+    RunId,
+    Verbose,
+    setting_flags,
+)
 from loopwarden.cli.output import note, report, say, say_json, stdout_set_aside
 from loopwarden.errors import UsageError
 from loopwarden.settings import CHANGEABLE, WRAP_SETTINGS, Settings
@@ -33,17 +43,21 @@ def run(
     home: HomeDir = None,
     as_json: Json = False,
     verbose: Verbose = False,
+    detach: Detach = False,
+    detached: Detached = False,
 ) -> int:
     """Work on a goal until it is done, stopped or parked."""
     from loopwarden import launch
     from loopwarden.cli.driving import drive
     from loopwarden.config import load
 
+    if detach and not detached:
+        return _detach(run_id, home, as_json)
     settings = load(flags, config)
     text = "" if settings.tasks and goal is None and goal_file is None else read_goal(goal, goal_file)
     with stdout_set_aside():
         ready = launch.starting(settings, text, home=home, run_id=run_id)
-    return drive(ready, as_json=as_json, verbose=verbose, home=home)
+    return drive(ready, as_json=as_json, verbose=verbose, home=home, detached=detached)
 
 
 @setting_flags(
@@ -120,6 +134,8 @@ def resume(
     home: HomeDir = None,
     as_json: Json = False,
     verbose: Verbose = False,
+    detach: Detach = False,
+    detached: Detached = False,
 ) -> int:
     """Go on with a parked or interrupted run, under its stored settings.
 
@@ -136,13 +152,17 @@ def resume(
     if store.spec(run_id).queue:
         from loopwarden.cli.fleet import resume_on_workers
 
+        if detach:
+            raise UsageError(f"run {run_id} is driven by workers, so it needs no --detach")
         if words is not None and not flags:
             store.say(run_id, words)
         return report(resume_on_workers(store, run_id, flags), as_json=as_json, home=home)
+    if detach and not detached:
+        return _detach(run_id, home, as_json)
     flags = _enter_folder(store.spec(run_id), flags)
     with stdout_set_aside():
         ready = launch.resuming(store, run_id, _own_settings(), flags, words)
-    return drive(ready, as_json=as_json, verbose=verbose, home=home)
+    return drive(ready, as_json=as_json, verbose=verbose, home=home, detached=detached)
 
 
 @setting_flags()
@@ -159,6 +179,8 @@ def continue_(
     home: HomeDir = None,
     as_json: Json = False,
     verbose: Verbose = False,
+    detach: Detach = False,
+    detached: Detached = False,
 ) -> int:
     """Start a new run from an ended one's history and settings, or from a step of a parked one too.
 
@@ -168,12 +190,21 @@ def continue_(
     from loopwarden.cli.driving import drive
 
     store = open_store(home, create=False)
-    flags = _enter_folder(store.spec(source), flags)
+    spec = store.spec(source)
+    if detach and not detached:
+        return _detach(run_id, home, as_json)
+    flags = _enter_folder(spec, flags)
     with stdout_set_aside():
         ready = launch.continuing(
             store, source, _own_settings(), flags, say=words, run_id=run_id, from_step=from_step
         )
-    return drive(ready, as_json=as_json, verbose=verbose, home=home)
+    return drive(ready, as_json=as_json, verbose=verbose, home=home, detached=detached)
+
+
+def _detach(run_id: str | None, home: str | None, as_json: bool) -> int:
+    from loopwarden.cli.detaching import detach
+
+    return detach(run_id, home=home, as_json=as_json)
 
 
 def _own_settings() -> Settings:

@@ -12,32 +12,34 @@ from typing import Annotated
 import typer
 
 import loopwarden
-from loopwarden.cli.options import HomeDir, RunId
+from loopwarden.cli.options import HomeDir, RunId, RunOrLatest
 from loopwarden.cli.output import note, say
+from loopwarden.cli.records import or_latest
 
 
 def report(
-    run_id: RunId,
+    run_id: RunOrLatest = None,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print it as Markdown.")] = False,
     home: HomeDir = None,
 ) -> None:
     """The morning report: outcome, attempts, files, cost, and what to type next."""
     from loopwarden import workspace
 
-    text = workspace.report(loopwarden.open_store(home, create=False), run_id, home=home)
+    store = loopwarden.open_store(home, create=False)
+    text = workspace.report(store, or_latest(store, run_id), home=home)
     print(text if markdown else _for_terminal(text), end="")
 
 
 def diff(
-    run_id: RunId,
+    run_id: RunOrLatest = None,
     step: Annotated[int | None, typer.Option(metavar="N", help="Only this step's changes.")] = None,
     home: HomeDir = None,
 ) -> None:
     """Show what a run changed in its workspace."""
     from loopwarden.workspace.versions.history import required
 
-    shown = sys.stdout.isatty()
-    patch = required(loopwarden.open_store(home, create=False), run_id).patch(step, whole=not shown)
+    store, shown = loopwarden.open_store(home, create=False), sys.stdout.isatty()
+    patch = required(store, or_latest(store, run_id)).patch(step, whole=not shown)
     if not patch:
         note("no changes")
     elif shown:

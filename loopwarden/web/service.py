@@ -204,6 +204,7 @@ class RunService:
             yield
 
         ready.runner.extensions.insert(0, tell_when_open)  # ahead of slow openings, such as a first check
+        ready.runner.extensions.append(launch.stay_awake)
         task = asyncio.create_task(ready.go())
         self._driving[task] = ready.runner
         task.add_done_callback(self._forget)
