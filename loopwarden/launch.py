@@ -53,8 +53,15 @@ def starting(settings: Settings, goal: str, *, home: Home | None, run_id: str | 
     return Ready(runner, partial(runner.arun, goal, run_id=run_id))
 
 
-def wrapping(command: Sequence[str], settings: Settings, *, home: Home | None, run_id: str | None) -> Ready:
-    runner = _wrapper(command, settings, home)
+def wrapping(
+    command: Sequence[str],
+    settings: Settings,
+    *,
+    home: Home | None,
+    run_id: str | None,
+    port: int | None = None,
+) -> Ready:
+    runner = _wrapper(command, settings, home, port)
     return Ready(runner, partial(runner.arun, runner.goal, run_id=run_id), has_own_output=True)
 
 
@@ -108,11 +115,13 @@ def build(settings: Settings, *, home: Home | None = None) -> Runner:
     return Agent(tools=built_in + own, extensions=_extensions(settings), home=home, settings=settings)
 
 
-def _wrapper(command: Sequence[str], settings: Settings, home: Home | None) -> Wrapper:
+def _wrapper(
+    command: Sequence[str], settings: Settings, home: Home | None, port: int | None = None
+) -> Wrapper:
     """The agent that runs this command with its model calls under these settings."""
     from loopwarden.outside import Wrapper
 
-    return Wrapper(command, extensions=_tracing(settings), home=home, settings=settings)
+    return Wrapper(command, port=port, extensions=_tracing(settings), home=home, settings=settings)
 
 
 def absolute(settings: Settings) -> Settings:

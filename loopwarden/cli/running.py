@@ -73,6 +73,9 @@ def wrap(
     ],
     *,
     flags: dict[str, Any],
+    port: Annotated[
+        int | None, typer.Option(metavar="N", help="The gateway's port on 127.0.0.1. [default: any free one]")
+    ] = None,
     config: Config = None,
     run_id: NewId = None,
     home: HomeDir = None,
@@ -90,7 +93,7 @@ def wrap(
 
     loaded = load(flags, config)  # the file may also describe a job, which is not for this command
     settings = Settings().updated({name: getattr(loaded, name) for name in WRAP_SETTINGS})
-    ready = launch.wrapping(command, settings, home=home, run_id=run_id)
+    ready = launch.wrapping(command, settings, home=home, run_id=run_id, port=port)
     return drive(ready, as_json=as_json, verbose=verbose, home=home)
 
 

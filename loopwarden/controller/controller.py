@@ -9,8 +9,8 @@ import threading
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from datetime import timedelta
-from functools import partial
-from typing import Any, TypeVar, get_args
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 from loopwarden.amounts import Amount, count, dollars, finite, limit, seconds
 from loopwarden.budget import BudgetAction, BudgetEnforcer, Spend, Thresholds, Unit
@@ -35,7 +35,13 @@ from loopwarden.journal.inbox import check_said
 from loopwarden.journal.ledger import check_name, check_raise, is_name
 from loopwarden.journal.values import OnEscalate
 from loopwarden.models.base import Model
+from loopwarden.models.prices import Price
 from loopwarden.settings import Settings
+
+if TYPE_CHECKING:
+    import httpx2
+
+    from loopwarden.gateway.client.transports import Clients
 
 # Each is given as many of its arguments as it asks for.
 _Bare = Callable[[], object]
@@ -244,6 +250,28 @@ class Controller:
         if name in self._recorder.folds or self._recorder.seq:
             raise UsageError(f"attach the fold {name!r} once, before the run starts")
         self._recorder.folds[name] = fold
+
+    # A client of your own.
+
+    def http_client(self, price: Price | tuple[Amount, Amount] | None = None) -> httpx2.Client:
+        """An HTTP client for the `openai` or `anthropic` package, whose calls are under this run's caps.
+
+        Make it once, and use it in the callbacks. `price` is dollars per million tokens in and out, in place
+        of the listed one.
+        """
+        return self._clients.blocking(price)
+
+    def async_http_client(self, price: Price | tuple[Amount, Amount] | None = None) -> httpx2.AsyncClient:
+        """`http_client`, for `AsyncOpenAI`, `AsyncAnthropic` and the libraries that are built on them."""
+        return self._clients.asynchronous(price)
+
+    @cached_property
+    def _clients(self) -> Clients:
+        from loopwarden.gateway.client.transports import Clients
+
+        clients = Clients(self._run)
+        self.around(clients.calls.connected)
+        return clients
 
     # By hand. Each returns the state that the run is then in.
 

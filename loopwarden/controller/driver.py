@@ -155,6 +155,8 @@ class Driver(Engine):
             while self._waits_for_calls:  # in tasks and threads that the callback has left behind
                 await asyncio.sleep(0.02)
             self._work, self._run.gave_up = None, self._run.interrupted
+            for relay in list(self._run.relays):
+                relay.cancel()
             if timer:
                 timer.cancel()
 

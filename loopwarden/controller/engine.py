@@ -59,9 +59,12 @@ class Engine(ABC):
             try:
                 with scope:
                     value = await self._invoke(handler.callback, partial(run.finish, phase, handler))
+                    if run.relays:
+                        await self._finish_relays()
             except (Exception, Interrupt, BaseExceptionGroup) as error:
                 if run.driven:
                     await scope.finish_calls()
+                    await self._finish_relays()
                 if isinstance(error, BaseExceptionGroup) and (interrupt := _first_interrupt(error)):
                     raise interrupt from None
                 raise
@@ -79,6 +82,13 @@ class Engine(ABC):
                 run.finish(phase, handler, value)
         return True
 
+    async def _finish_relays(self) -> None:
+        """A client has its whole reply a moment before the relay ends, so the first looks are quick."""
+        pause = 0.0
+        while self._run.relays and self._run.driven:
+            await asyncio.sleep(pause)
+            pause = min(2 * pause + 0.001, 0.05)
+
     def _may_repeat(self) -> bool:
         context = self._run.context
         text = f"Step {context.cycle} was interrupted while executing, with unknown outcome. Do it again?"
@@ -95,6 +105,7 @@ class Engine(ABC):
             try:
                 with run.hook_scope(callback):
                     await self._invoke(callback)
+                    await self._finish_relays()
             except StoreError:
                 raise
             except (Exception, Interrupt) as error:

@@ -86,8 +86,11 @@ class LowLevel:
     def relayed_call(
         self, model: Priced, input_bound: int, most: int, *, whole: int, key: str, conversation: str
     ) -> ModelCall:
-        """One attempt at an outside program's model call. Its reply is recorded, but not kept in memory."""
-        return ModelCall(self._run, model, input_bound, most, whole, "call", key, conversation)
+        """One attempt at another's request, whose sender may give up at a reply that is cut short.
+
+        The reply to an outside program, which has a `conversation`, is recorded but not kept in memory.
+        """
+        return ModelCall(self._run, model, input_bound, most, whole, "call", key, conversation, patient=True)
 
     def relayed_tool_call(self, call: ToolCall, *, key: str, conversation: str) -> ToolRun:
         """A tool call that an outside program has run by itself, and that is known from its result."""

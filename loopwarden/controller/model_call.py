@@ -51,8 +51,9 @@ class ModelCall:
         purpose: str,
         key: str,
         conversation: str = "",
+        patient: bool = False,
     ) -> None:
-        """With room for fewer than `whole` tokens out, the run waits or asks before it sends."""
+        """With room for fewer than `whole` tokens out, the run waits or asks. `patient` is as in Quote."""
         self._run, self._name, self._purpose, self._key = run, model.name, purpose, key
         self._conversation = conversation
         self.choices: Sequence[str] = (model.name,)
@@ -66,7 +67,6 @@ class ModelCall:
             check_priced(model)
         rates = rates or _FREE
         fixed = Spend(MONEY.multiply(rates.input, input_bound), input_bound, calls=1)
-        patient = bool(conversation)  # an outside program may give up at a reply that is cut short
         self.quote = Quote(fixed, rates.output, most, min(whole, most), min(LEAST_REPLY, most), patient)
         self.hold = Hold(run, self.quote, purpose, model.name, key)
 

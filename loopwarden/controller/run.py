@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -94,6 +95,8 @@ class Run:
         """The keys of this cycle's replies that ended in an OutputError, and of its children that failed."""
         self.unheard: list[str] = []
         """What people have said to a run with no store, until it is recorded."""
+        self.relays: set[Future[None]] = set()
+        """The requests of the user's own clients. A stream is read to its end, even if they leave it."""
         self._callback_scope: Scope | None = None
         self._phase_scope: Scope | None = None
         self._unrecorded: State | None = None

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from loopwarden.budget import Spend
-from loopwarden.controller import Context, Stop
+from loopwarden.controller.context import Context
+from loopwarden.controller.interrupts import Stop
 from loopwarden.gateway.parts import Block, Refused, digest, without_noise
 from loopwarden.gateway.request import ProgramRequest
 from loopwarden.gateway.state import GatewayState, addition, remember

@@ -1,4 +1,4 @@
-"""The server's side of the three wire formats: reading a request, changing it, and wording an error."""
+"""The server's side of the wire formats: reading a request, changing it, and wording an error."""
 
 from __future__ import annotations
 
@@ -9,12 +9,14 @@ from collections.abc import Iterator
 from typing import Any, ClassVar, Literal
 
 from loopwarden.gateway.parts import Block, Refused, Role, call_of, digest, seal_of, unbounded
-from loopwarden.models.formats.wire import Draft, dig, dumps
+from loopwarden.models.formats import anthropic, chat, embeddings, responses
+from loopwarden.models.formats.wire import Draft, ReplyFormat, dig, dumps
 from loopwarden.models.profiles import Json
 from loopwarden.models.terms import is_hosted
+from loopwarden.models.token_bounds import built_in_tool_size
 from loopwarden.text import brief
 
-FormatName = Literal["messages", "responses", "chat"]
+FormatName = Literal["messages", "responses", "chat", "embeddings"]
 
 _ROLES: dict[str, Role] = {
     "system": "system",
@@ -23,7 +25,6 @@ _ROLES: dict[str, Role] = {
     "assistant": "assistant",
 }
 _STATE = "send the whole conversation in each request"
-_BUILT_IN_TOOL = 4096  # tokens, for a tool that the program runs and the provider describes
 _FEWEST_THINKING = 1024
 
 
@@ -31,6 +32,7 @@ class Dialect(ABC):
     """Its methods read a request as if it had the documented shape, and raise what Python does if not."""
 
     name: ClassVar[FormatName]
+    format: ReplyFormat
     history: ClassVar[str] = "messages"
     """The field that holds the conversation."""
     caps: ClassVar[tuple[str, ...]]
@@ -53,8 +55,8 @@ class Dialect(ABC):
                 raise unbounded(f"the hosted tool {brief(kind, 40)}", "turn it off in the program")
             if kind == "namespace":
                 allowance += self.tools_allowance(tool["tools"])
-            elif kind not in ("function", "custom"):
-                allowance += _BUILT_IN_TOOL
+            else:
+                allowance += built_in_tool_size(kind)
         return allowance
 
     def has_tools(self, body: Json) -> bool:
@@ -83,6 +85,7 @@ class Dialect(ABC):
 
 class Messages(Dialect):
     name = "messages"
+    format = anthropic
     caps = ("max_tokens",)
     fields = "system output_format output_config diagnostics"
     out_of_budget = 402
@@ -98,7 +101,6 @@ class Messages(Dialect):
         if body.get("thread"):  # at this code, the official client's tool runner goes on without a thread
             cause = unbounded("state that the provider keeps (thread)", _STATE)
             raise Refused(str(cause), code="thread_unsupported_request")
-        Block.of("system", 0, {}, body.get("system"))  # for what it refuses
         for place, message in enumerate(body["messages"]):
             role, content = _ROLES[message["role"]], message["content"]
             blocks: list[Json] = [{"type": "text", "text": content}] if isinstance(content, str) else content
@@ -158,10 +160,13 @@ class Messages(Dialect):
 
 class Responses(Dialect):
     name = "responses"
+    format = responses
     history = "input"
     caps = ("max_output_tokens",)
     fields = "instructions text client_metadata max_tool_calls"
-    _CALL = r"(function|custom_tool|local_shell|shell|apply_patch|tool_search)(_call|(_call)?_output)"
+    _CALL = (
+        r"(function|custom_tool|local_shell|shell|apply_patch|tool_search|computer)(_call|(_call)?_output)"
+    )
 
     def parts(self, body: Json) -> Iterator[Block]:
         for field in ("previous_response_id", "conversation", "prompt", "background"):
@@ -196,11 +201,14 @@ class Responses(Dialect):
         elif not re.fullmatch(self._CALL, kind):
             raise unbounded(f"an input item of the type {brief(kind, 40)}")
         elif kind.endswith("_call"):
-            arguments = next(filter(None, map(item.get, ("arguments", "input", "action", "operation"))), "")
+            arguments = next(
+                filter(None, map(item.get, ("arguments", "input", "action", "actions", "operation"))), ""
+            )
             call = call_of(item.get("call_id"), item.get("name") or kind.removesuffix("_call"), arguments)
             return Block.of("assistant", place, item, call=call)
         else:
             output = dumps(item["output"]) if kind == "shell_call_output" else item.get("output")
+            output = [output] if isinstance(output, dict) else output  # a screenshot
             part = Block.of("tool", place, item, output, answers=str(item.get("call_id") or ""))
         part.size += self.tools_allowance(item.get("tools"))
         return part
@@ -214,19 +222,18 @@ class Responses(Dialect):
 
 class Chat(Dialect):
     name = "chat"
+    format = chat
     caps = ("max_completion_tokens", "max_tokens")
-    fields = "response_format"
+    fields = "response_format n functions function_call"
 
     def parts(self, body: Json) -> Iterator[Block]:
-        if body.get("n") not in (None, 1):
-            raise Refused("n must be 1, since the output cap bounds one reply; send a request for each")
         if others := set(body.get("modalities") or ()) - {"text"}:
             raise unbounded(f"output of the type {brief(', '.join(sorted(others)), 40)}")
         for place, message in enumerate(body["messages"]):
             if message.get("audio"):
                 raise unbounded("audio")
-            if message["role"] == "tool":
-                answers = str(message.get("tool_call_id") or "")
+            if message["role"] in ("tool", "function"):
+                answers = str(message.get("tool_call_id" if message["role"] == "tool" else "name") or "")
                 yield Block.of("tool", place, message, message.get("content"), answers=answers)
                 continue
             role = _ROLES[message["role"]]
@@ -238,6 +245,13 @@ class Chat(Dialect):
                 named = each.get("function") or each["custom"]
                 call = call_of(each.get("id"), named["name"], named.get("arguments", named.get("input")))
                 yield Block.of(role, place, each, call=call)
+            if named := message.get("function_call"):  # the older form, whose result names the function
+                yield Block.of(
+                    role, place, {}, call=call_of(named["name"], named["name"], named["arguments"])
+                )
+
+    def has_tools(self, body: Json) -> bool:
+        return bool(body.get("tools") or body.get("functions"))
 
     def seals(self, draft: Draft) -> list[str]:
         echo = draft.echo or {"fields": {}, "signatures": []}
@@ -248,6 +262,23 @@ class Chat(Dialect):
     def fitted(self, body: Json, cap: int) -> Json:
         options = (body.get("stream_options") or {}) | {"include_usage": True}
         return {"stream_options": options} if body.get("stream") else {}
+
+
+class Embeddings(Dialect):
+    name = "embeddings"
+    format = embeddings
+    history = "input"
+    caps = ()
+    fields = "dimensions encoding_format"
+
+    def parts(self, body: Json) -> Iterator[Block]:
+        """Each input is a text, or a list of tokens, whose JSON is longer than their count."""
+        given = body["input"]
+        one = isinstance(given, str) or all(type(token) is int for token in given)
+        for place, each in enumerate([given] if one else given):
+            if not (isinstance(each, str) or (isinstance(each, list) and all(type(n) is int for n in each))):
+                raise unbounded("an input that is neither text nor tokens")
+            yield Block.of("user", place, {"input": each}, each if isinstance(each, str) else None)
 
 
 def _only_effort_and_text(update: Json) -> bool:
@@ -263,4 +294,4 @@ def _chat_seals(message: Json) -> list[str]:
     return [*filter(None, map(seal_of, details)), *(digest(each) for each in signatures if each)]
 
 
-DIALECTS: dict[str, Dialect] = {dialect.name: dialect for dialect in (Messages(), Responses(), Chat())}
+DIALECTS: dict[str, Dialect] = {each.name: each for each in (Messages(), Responses(), Chat(), Embeddings())}

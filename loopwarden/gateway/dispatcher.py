@@ -6,16 +6,16 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import replace
 
 from loopwarden.budget import Quote
 from loopwarden.controller import Interrupt, Stop, Wait
 from loopwarden.controller.interrupts import NotStarted
 from loopwarden.errors import StoreError, UsageError
 from loopwarden.gateway.conversations import Looped, ProgramConversation
+from loopwarden.gateway.endpoints import Endpoint, look_up
 from loopwarden.gateway.outlet import Outlet
-from loopwarden.gateway.parts import Refused
-from loopwarden.gateway.relay import BrokenOff, Relay, Shared
+from loopwarden.gateway.program_relay import BrokenOff, ProgramRelay, Shared, passed_on
+from loopwarden.gateway.relay import require_whole_reply
 from loopwarden.gateway.request import ProgramRequest
 from loopwarden.journal import Reason
 from loopwarden.journal import events as ev
@@ -35,7 +35,7 @@ class Dispatcher:
         self._main = ""
         self._tools_offered = False
         self._cut: Quote | None = None
-        self._relays: dict[Outlet, tuple[Relay, asyncio.Task[None]]] = {}
+        self._relays: dict[Outlet, tuple[ProgramRelay, asyncio.Task[None]]] = {}
         self.ending: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
         """The stop, the wait or the error that a request has met."""
         self._closed = False
@@ -72,7 +72,7 @@ class Dispatcher:
             self._turn_away(outlet)
             return
         try:
-            relay = Relay(self._shared, ProgramRequest(outlet.dialect, body, headers), outlet)
+            relay = ProgramRelay(self._shared, ProgramRequest(outlet.dialect, body, headers), outlet)
         except (Exception, Interrupt, NotStarted) as error:
             self._failed(outlet, error)
             return
@@ -85,6 +85,20 @@ class Dispatcher:
         task = asyncio.create_task(self._relay(relay, outlet))
         self._relays[outlet] = relay, task
         task.add_done_callback(lambda _: self._done(outlet))
+
+    async def look_up(
+        self, endpoint: Endpoint, query: str, body: bytes | None, headers: Mapping[str, str], outlet: Outlet
+    ) -> None:
+        """Answer a request that costs nothing. Programs probe with these, so a refusal is not recorded."""
+        if self._closed or self.ending.done():
+            return self._turn_away(outlet)
+        try:
+            request = None if body is None else ProgramRequest(endpoint.dialect, body, headers)
+            route = self._shared.upstreams.free_route(endpoint.dialect, endpoint.path, query, request)
+            body = request.for_model(route.fields["model"]) if request else None
+            return await look_up(route, body, passed_on(headers), outlet)
+        except UsageError as error:
+            return outlet.refuse_for(error)
 
     def withdraw(self, outlet: Outlet) -> None:
         """Give a request up. If the provider has it, its call goes on to be settled, with no retry."""
@@ -111,14 +125,10 @@ class Dispatcher:
 
     async def raise_if_cut(self) -> None:
         """A program whose last reply the budget has cut short has not done its work."""
-        if not (quote := self._cut):
-            return
-        async with self._ctx.reserve(replace(quote, whole=quote.most)) as hold:  # which may ask a person
-            hold.release()
-        if hold.output_tokens < quote.most:
-            raise Stop(Reason.BUDGET, "the program's last reply was cut short, to fit what was left")
+        if self._cut:
+            await require_whole_reply(self._ctx, self._cut)
 
-    async def _relay(self, relay: Relay, outlet: Outlet) -> None:
+    async def _relay(self, relay: ProgramRelay, outlet: Outlet) -> None:
         try:
             if self._in_main(relay):
                 await relay.pass_on_what_was_said()
@@ -138,7 +148,7 @@ class Dispatcher:
         except StoreError as error:
             self._end(error)
 
-    def _in_main(self, relay: Relay) -> bool:
+    def _in_main(self, relay: ProgramRelay) -> bool:
         """A coding agent's is the first to offer tools. Its side calls offer none. A script may have many."""
         if not relay.request.has_tools:
             return not self._tools_offered
@@ -160,8 +170,7 @@ class Dispatcher:
                 self._end(Stop(Reason.STUCK, conversation.stopped))
         elif isinstance(error, UsageError):
             self.refused(str(error))
-            status, code = (error.status, error.code) if isinstance(error, Refused) else (400, "")
-            outlet.refuse(status, self.refusal, code)
+            outlet.refuse_for(error)
         else:
             self._end(error)
             self._turn_away(outlet)

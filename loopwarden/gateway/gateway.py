@@ -13,14 +13,14 @@ from loopwarden.controller import Context, Controller
 from loopwarden.controller.model_call import check_priced
 from loopwarden.errors import require
 from loopwarden.gateway.conversations import Conversations
-from loopwarden.gateway.dialects import DIALECTS
 from loopwarden.gateway.dispatcher import Dispatcher
-from loopwarden.gateway.relay import Shared
+from loopwarden.gateway.program_relay import Shared
 from loopwarden.gateway.serving import Serving
 from loopwarden.gateway.state import GatewayState
 from loopwarden.gateway.upstreams import Upstreams
 from loopwarden.masking import keys_in
 from loopwarden.models import KEY_VARIABLES
+from loopwarden.models.request_body import FORMATS
 from loopwarden.settings import Settings
 
 MAX_CONCURRENCY = 256
@@ -46,19 +46,28 @@ class Gateway:
         controller.attach("gateway", self._state)
         controller.context.lowlevel.allow_in_flight(self._settings.max_concurrency or MAX_CONCURRENCY)
 
-    def check(self, *formats: str) -> None:
+    def check(self, *formats: str, port: int = 0) -> None:
         """Raise a UsageError unless a program that speaks one of these formats, or any, can be served."""
-        require("loopwarden.gateway.server", "web")
-        for route in self._upstreams.check(formats or DIALECTS):
+        server = require("loopwarden.gateway.server", "web")
+        if port:
+            with server.listener(port, None):
+                pass
+        for route in self._upstreams.check(formats or FORMATS):
             if in_dollars(self._settings) and route.fields["model"]:
                 check_priced(route.tariff)
 
     @contextlib.asynccontextmanager
     async def serve(
-        self, ctx: Context, *, socket: str | os.PathLike[str] | None = None, untold: Iterable[str] = ()
+        self,
+        ctx: Context,
+        *,
+        port: int = 0,
+        socket: str | os.PathLike[str] | None = None,
+        untold: Iterable[str] = (),
     ) -> AsyncIterator[Serving]:
-        """Serve on loopback, or on a Unix socket at this path. Leaving the block settles every call.
+        """Serve on loopback, at this `port` or any free one, or else on a Unix socket at this path.
 
+        Leaving the block settles every call.
         What people say from now on follows the program's next tool result, and so do the `untold` words.
         """
         listening = require("loopwarden.gateway.server", "web").listening
@@ -72,7 +81,7 @@ class Gateway:
         async with contextlib.AsyncExitStack() as stack:
             for connections in self._upstreams.connections.values():
                 await stack.enter_async_context(connections.open())
-            address = await stack.enter_async_context(listening(dispatcher, keys, socket))
+            address = await stack.enter_async_context(listening(dispatcher, keys, port, socket))
             cancelled = False
             try:
                 yield Serving(dispatcher, key, address)

@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 import httpx
 
+from loopwarden.errors import UsageError
 from loopwarden.gateway.dialects import Dialect
+from loopwarden.gateway.parts import Refused
 from loopwarden.models.formats.wire import dumps
 from loopwarden.text import encodable
 
@@ -73,7 +75,7 @@ class Outlet:
         # Only whole events go out, so that one of ours can follow if the stream breaks off.
         if self._response and self._streams and (whole := _WHOLE_EVENTS.match(self._kept, seen)):
             if not self.begun:
-                self.head.set_result(Head(self._response.status_code, _headers(self._response), None))
+                self.head.set_result(Head(self._response.status_code, headers_of(self._response), None))
             # The last event waits for the settlement, so that the next request finds this reply on record.
             if _LAST_EVENT.search(self._kept):
                 self._streams = False
@@ -86,21 +88,22 @@ class Outlet:
         if self.begun:
             self._send(rest)
         elif response := self._response:
-            self.head.set_result(Head(response.status_code, _headers(response) | _FINAL, rest))
+            self.head.set_result(Head(response.status_code, headers_of(response) | _FINAL, rest))
         else:
             self.refuse(400, if_empty)
         self._end()
 
     def refuse(self, status: int, cause: str, code: str = "") -> None:
         """Answer with an error of our own, unless the response is complete."""
-        message = encodable(f"loopwarden: {cause}")
         if self.begun:
-            self._send(self.dialect.error_event(message).encode())
+            self._send(self.dialect.error_event(_ours(cause)).encode())
         else:
-            headers = {"content-type": "application/json"} | _FINAL
-            body = dumps(self.dialect.error(status, message, code)).encode()
-            self.head.set_result(Head(status, headers, body))
+            self.head.set_result(refusal(self.dialect, status, cause, code))
         self._end()
+
+    def refuse_for(self, error: UsageError) -> None:
+        status, code = (error.status, error.code) if isinstance(error, Refused) else (400, "")
+        self.refuse(status, str(error), code)
 
     def hang_up(self) -> None:
         """Nobody reads any more, so nothing more is kept for them."""
@@ -116,6 +119,9 @@ class Outlet:
     def _take(self, size: int) -> bytes:
         data = bytes(self._kept[:size])
         del self._kept[:size]
+        return self._blanked(data)
+
+    def _blanked(self, data: bytes) -> bytes:
         for secret in self._secrets:
             data = data.replace(secret, b"[key]")
         return data
@@ -132,6 +138,15 @@ class Outlet:
         self._news.set()
 
 
-def _headers(response: httpx.Response) -> dict[str, str]:
+def refusal(dialect: Dialect, status: int, cause: str, code: str = "") -> Head:
+    body = dumps(dialect.error(status, _ours(cause), code)).encode()
+    return Head(status, {"content-type": "application/json"} | _FINAL, body)
+
+
+def _ours(cause: str) -> str:
+    return encodable(f"loopwarden: {cause}")
+
+
+def headers_of(response: httpx.Response) -> dict[str, str]:
     headers = response.headers.items()
     return {name: value for name, value in headers if _PASSED_ON.fullmatch(name) and value.isascii()}

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from loopwarden.errors import UsageError
+from loopwarden.images import checksum
 from loopwarden.messages import ToolCall
 from loopwarden.models.formats.wire import clean, dig
 from loopwarden.models.profiles import Json
@@ -17,8 +18,9 @@ from loopwarden.text import brief
 Role = Literal["system", "user", "assistant", "tool"]
 
 FRAMING = 32  # tokens that a chat template adds around a part
-_TEXT = ("text", "input_text", "output_text", "refusal", "tool_reference", "search_result")
-_IMAGE = ("image", "input_image", "image_url")
+_CITING = 1024  # and that Anthropic adds to tell the model how to cite a document
+_TEXT = ("text", "input_text", "output_text", "refusal", "tool_reference", "search_result", "browser_state")
+_IMAGE = ("image", "input_image", "image_url", "computer_screenshot")
 _encode = json.JSONEncoder(sort_keys=True).encode  # with spaces and escapes, as a template may write it
 
 
@@ -63,8 +65,9 @@ class Block:
         # Programs move their cache marks from one request to the next, and those take no tokens.
         whole = _encode({name: item for name, item in value.items() if name != "cache_control"})
         size = len(whole) - sum(len(_encode(image)) for image in images) + FRAMING
-        checksum = hashlib.sha256(f"{role}{whole}".encode()).digest()
-        return cls(role, place, checksum, size, "\n".join(texts), len(images), **known)
+        size += _CITING if '"citations": {"enabled": true' in whole else 0
+        summed = hashlib.sha256(f"{role}{whole}".encode()).digest()
+        return cls(role, place, summed, size, "\n".join(texts), len(images), **known)
 
 
 def _sort(content: Any, texts: list[str], images: list[Json]) -> None:
@@ -74,8 +77,11 @@ def _sort(content: Any, texts: list[str], images: list[Json]) -> None:
         kind = block["type"]
         if kind in _IMAGE:
             images.append({name: item for name, item in block.items() if name != "cache_control"})
-        elif kind in _TEXT or (kind == "document" and dig(block, "source", "type") == "text"):
+            texts.append(f"[image {checksum(_encode(images[-1]))}]")  # a new screenshot is a new result
+        elif kind in _TEXT:
             texts.append(block.get("text") or "")
+        elif kind == "document" and dig(block, "source", "type") in ("text", "content"):
+            _sort(block["source"].get("data") or block["source"].get("content"), texts, images)
         else:
             raise unbounded(f"content of the type {brief(str(kind), 40)}", "send text or images")
     return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from bisect import bisect
 from collections.abc import Mapping
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any, NoReturn
 
 from loopwarden.gateway.dialects import Dialect
@@ -18,10 +18,21 @@ from loopwarden.models.token_bounds import request_size
 from loopwarden.text import brief, encodable
 
 MOST_PARTS = 100_000
+MOST_REPLIES = 128  # which is also OpenAI's limit
 
 _COMMON = ("model", "stream", "stream_options", "tools")
 # These change from one request to the next, and the model does not read them.
 _UNREAD = ("metadata", "client_metadata", "stream", "stream_options")
+# Nor do these bear on the reply, and libraries fill them with ids that are new in each process.
+_LABELS = (
+    "metadata",
+    "client_metadata",
+    "user",
+    "safety_identifier",
+    "prompt_cache_key",
+    "session_id",
+    "trace",
+)
 _SCHEMAS = ("response_format", "text.format", "output_format", "output_config.format")
 _BLANK_TOOL = ToolSpec("", "", {})
 _SMALL_FIELD = 200  # those under this size share one checksum, since each reply's record lists them
@@ -44,11 +55,22 @@ class ProgramRequest:
         self.model: str = body.get("model") or ""
         if not self.model.isprintable() or len(self.model) > 200:
             raise Refused("the model's name must be one short line")
-        caps = [body[name] for name in dialect.caps if body.get(name) is not None]
-        budget = dig(body, "thinking", "budget_tokens")
-        if not all(type(tokens) is int and tokens > 0 for tokens in [*caps, 1 if budget is None else budget]):
-            raise Refused("the output cap and the thinking budget must be whole numbers above zero")
-        self.cap: int | None = min(caps, default=None)
+        caps = {name: body[name] for name in dialect.caps if body.get(name) is not None}
+        counts = [
+            each for each in (dig(body, "thinking", "budget_tokens"), body.get("n")) if each is not None
+        ]
+        # For Anthropic, a cap of 0 only fills the cache. Other servers may take it for no cap at all.
+        counts += (cap for cap in caps.values() if (dialect.name, type(cap), cap) != ("messages", int, 0))
+        if not all(type(count) is int and count > 0 for count in counts):
+            raise Refused("the output cap, the thinking budget and n must be whole numbers above zero")
+        self.cap: int | None = min(caps.values(), default=None) if dialect.caps else 0
+        """Of each reply."""
+        self.cap_name = next(iter(caps), "")
+        self.replies: int = body.get("n") or 1
+        if self.replies > MOST_REPLIES:
+            raise Refused(f"n is {self.replies:,}, and the limit is {MOST_REPLIES}")
+        self.streams = bool(body.get("stream"))
+        self._system = Block.of("system", 0, {}, body.get("system") or body.get("instructions")).text
         dialect.fitted(body, 1)  # so that a field that cannot be changed is refused before any hold
         self.parts: list[Block] = list(islice(dialect.parts(body), MOST_PARTS + 1))
         if len(self.parts) > MOST_PARTS:
@@ -64,6 +86,21 @@ class ProgramRequest:
         self.frame = self._frame(body)
         """The most tokens of each thing that is sent beside the history, by its checksum."""
 
+    @property
+    def identity(self) -> Json:
+        """All that decides its reply."""
+        return {name: value for name, value in self._body.items() if name not in _LABELS}
+
+    @property
+    def system(self) -> str:
+        return _joined([self._system, *(part.text for part in self.parts if part.role == "system")])
+
+    @property
+    def latest(self) -> str:
+        """The user's words and the tools' results since the model last spoke."""
+        new = takewhile(lambda part: part.role != "assistant", reversed(self.parts))
+        return _joined([part.text for part in new if part.role != "system"][::-1])
+
     def _frame(self, body: Json) -> dict[str, int]:
         unread = (self.dialect.history, *self.dialect.caps, *_UNREAD)
         fields = [json.dumps([name, value]) for name, value in body.items() if name not in unread]
@@ -71,7 +108,9 @@ class ProgramRequest:
         has_schema = any(dig(body, *path.split(".")) for path in _SCHEMAS)
         # What the provider adds: the tools' own text is among the fields.
         hidden = request_size("", [_BLANK_TOOL] * self.has_tools, {} if has_schema else None)
-        hidden += FRAMING * len(tools) + self.dialect.tools_allowance(tools)
+        hidden += FRAMING * (len(tools) + len(body.get("functions") or ())) + self.dialect.tools_allowance(
+            tools
+        )
         small = sorted(field for field in fields if len(field) < _SMALL_FIELD)
         sizes = {digest(field): len(field) for field in fields if len(field) >= _SMALL_FIELD}
         self.settings = digest(small)
@@ -88,7 +127,7 @@ class ProgramRequest:
     def written(self, cap_name: str, cap: int, fields: Json) -> bytes:
         """What was read, and never the program's own bytes, which another parser might read otherwise."""
         body = {name: value for name, value in self._body.items() if name not in self.dialect.caps}
-        changes = self.dialect.fitted(self._body, cap) | fields | {cap_name: cap}
+        changes = self.dialect.fitted(self._body, cap) | fields | ({cap_name: cap} if cap_name else {})
         for name, value in changes.items():
             if value is None:
                 body.pop(name, None)
@@ -97,6 +136,14 @@ class ProgramRequest:
             else:
                 body[name] = value
         return encodable(dumps(body)).encode()
+
+    def for_model(self, model: str) -> bytes:
+        """The same with no cap, for the provider to count its tokens."""
+        return encodable(dumps(self._body | {"model": model})).encode()
+
+
+def _joined(texts: list[str]) -> str:
+    return encodable("\n\n".join(filter(None, texts)))
 
 
 def _not_json(name: Any) -> NoReturn:

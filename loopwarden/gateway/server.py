@@ -17,16 +17,12 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from loopwarden.errors import UsageError
-from loopwarden.gateway.dialects import DIALECTS
 from loopwarden.gateway.dispatcher import Dispatcher
+from loopwarden.gateway.endpoints import NO_GEMINI, Endpoint, is_gemini, likely, not_served
 from loopwarden.gateway.outlet import Outlet
 from loopwarden.gateway.parts import Refused
-from loopwarden.models.request_body import FORMATS
-from loopwarden.text import brief
 
 LARGEST_BODY = 32 * 2**20  # which is also Anthropic's limit
-
-_PATHS = {f"/v1{FORMATS[name].PATH}": dialect for name, dialect in DIALECTS.items()}
 
 
 class Application:
@@ -54,25 +50,27 @@ class Application:
             self._dispatcher.withdraw(outlet)
 
     async def _take(self, request: Request) -> Outlet:
-        path = "/v1" + request.scope["path"].removeprefix("/v1")  # clients may leave it out
-        likely = DIALECTS["messages" if "anthropic-version" in request.headers else "chat"]
-        outlet = Outlet(_PATHS.get(path, likely))
+        method, path, headers = request.method, request.scope["path"], dict(request.headers)
+        endpoint = Endpoint.of(method, path, headers)
+        outlet = Outlet(endpoint.dialect if endpoint else likely(headers))
         if not self._has_key(request):
-            outlet.refuse(401, "this is not the key that the program was given")
+            why = NO_GEMINI if is_gemini(path, headers) else "this is not the key that the program was given"
+            outlet.refuse(401, why)
             return outlet
-        self._dispatcher.requests += request.method == "POST"
+        is_call = method == "POST" and not (endpoint and endpoint.is_free)  # the rest are only probes
+        self._dispatcher.requests += is_call
         try:
-            if request.method != "POST" or path not in _PATHS:
-                what = brief(f"{request.method} {request.scope['path']}")
-                status = 426 if "upgrade" in request.headers else 404  # at which Codex gives up on websockets
-                raise Refused(
-                    f"the gateway does not serve {what}; it takes POST at {', '.join(_PATHS)}", status
-                )
-            self._dispatcher.take(await _body(request), dict(request.headers), outlet)
+            if endpoint is None or endpoint.base not in ("", "/v1"):
+                raise not_served(method, path, headers)
+            if is_call:
+                self._dispatcher.take(await _body(request), headers, outlet)
+            else:
+                body = await _body(request) if method == "POST" else None
+                await self._dispatcher.look_up(endpoint, request.url.query, body, headers, outlet)
         except Refused as refused:
-            if request.method == "POST" and not path.endswith("/count_tokens"):  # the rest are only probes
+            if is_call:
                 self._dispatcher.refused(str(refused))
-            outlet.refuse(refused.status, str(refused))
+            outlet.refuse_for(refused)
         return outlet
 
     def _has_key(self, request: Request) -> bool:
@@ -105,7 +103,7 @@ class _Server(uvicorn.Server):
 
 @contextlib.asynccontextmanager
 async def listening(
-    dispatcher: Dispatcher, keys: Sequence[str], path: str | os.PathLike[str] | None
+    dispatcher: Dispatcher, keys: Sequence[str], port: int, path: str | os.PathLike[str] | None
 ) -> AsyncIterator[str]:
     """Gives the address on loopback, which is empty when `path` names a Unix socket."""
     config = uvicorn.Config(
@@ -120,31 +118,31 @@ async def listening(
         timeout_graceful_shutdown=1,
     )
     server = _Server(config)
-    with _listener(path) as listener:
-        task = asyncio.create_task(server.serve([listener]))
+    with listener(port, path) as bound:
+        task = asyncio.create_task(server.serve([bound]))
         try:
             while not (server.started or task.done()):
                 await asyncio.sleep(0)
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}" if path is None else ""
+            yield f"http://127.0.0.1:{bound.getsockname()[1]}" if path is None else ""
         finally:
             server.should_exit = True
             await task
 
 
 @contextlib.contextmanager
-def _listener(path: str | os.PathLike[str] | None) -> Iterator[socket.socket]:
+def listener(port: int, path: str | os.PathLike[str] | None) -> Iterator[socket.socket]:
     try:
         if path is None:
-            listener = socket.create_server(("127.0.0.1", 0))
-            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            bound = socket.create_server(("127.0.0.1", port))
+            bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         else:
             _remove_socket(path)  # a crash may have left it
-            listener = socket.create_server(os.fspath(path), family=socket.AF_UNIX)
-    except OSError as error:
-        raise UsageError(f"the gateway cannot listen on {path or 'loopback'}: {error}") from None
+            bound = socket.create_server(os.fspath(path), family=socket.AF_UNIX)
+    except (OSError, OverflowError) as error:
+        raise UsageError(f"the gateway cannot listen on {path or f'127.0.0.1:{port}'}: {error}") from None
     try:
-        with listener:
-            yield listener
+        with bound:
+            yield bound
     finally:
         if path is not None:
             _remove_socket(path)

@@ -47,13 +47,14 @@ class GatewayState:
             case ev.Asked() if event.conversation:
                 self.requests += 1
             case ev.Replied() if event.conversation:
-                self._replied(event, event.message.echo)
+                self.note(event)
             case ev.ToolFinished() if event.conversation:
                 remember(self.results, event.key, True)
             case ev.Noted(name, {"after": str(after), "text": str(text)}) if name == _ADDITION:
                 self.added[after] = f"{self.added[after]}\n\n{text}" if after in self.added else text
 
-    def _replied(self, event: ev.Replied, echo: dict[str, Any]) -> None:
+    def note(self, event: ev.Replied) -> None:
+        echo = event.message.echo
         if echo["model"] not in self.models:
             self.models.append(echo["model"])
         remember(self.marks, echo["mark"], event.conversation)

@@ -6,23 +6,24 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from urllib.parse import parse_qsl, urlencode
 
 from loopwarden.errors import UsageError
-from loopwarden.gateway.dialects import DIALECTS
+from loopwarden.gateway.dialects import DIALECTS, Dialect
 from loopwarden.gateway.parts import Refused
 from loopwarden.gateway.request import ProgramRequest
-from loopwarden.headers import read_headers
+from loopwarden.headers import read_headers, secrets_among
 from loopwarden.models import Price
 from loopwarden.models.address import Address
 from loopwarden.models.connections import Connections
 from loopwarden.models.http import find_key
 from loopwarden.models.profiles import PROFILES, Json, Profile, profile_for, split
-from loopwarden.models.request_body import FORMATS, upstreams
+from loopwarden.models.request_body import upstreams
 from loopwarden.models.tariff import Tariff
 from loopwarden.models.terms import Terms
 from loopwarden.settings import DEFAULTS, Settings
 
-_MAKERS = {"messages": "anthropic", "responses": "openai", "chat": "openai"}
+MAKERS = {"messages": "anthropic", "responses": "openai", "chat": "openai", "embeddings": "openai"}
 _WITHOUT_A_KEY = (
     ". To run with no key, name a local model, as in --model ollama:qwen3. "
     "With --agent, --own-login leaves the program to make its own calls, or none"
@@ -39,8 +40,12 @@ class Route:
     fields: Json
     """What we set in each request."""
     connections: Connections
-    key: str = field(repr=False)
-    headers: Mapping[str, str] = field(repr=False)
+    key: str = field(default="", repr=False)
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+
+    @property
+    def secrets(self) -> list[str]:
+        return [self.key, *secrets_among(self.headers)]
 
 
 class Upstreams:
@@ -52,7 +57,7 @@ class Upstreams:
         self._price = Price(*settings.price) if settings.price else None
         self._headers = settings.header
         self._fallbacks = [split(name) for name in settings.fallback]
-        self.connections = {local: Connections(None, proxied=not local) for local in (True, False)}
+        self.connections = server_connections()
         self._route = lru_cache(maxsize=256)(self._make_route)
 
     def check(self, formats: Iterable[str]) -> list[Route]:
@@ -60,7 +65,7 @@ class Upstreams:
         routes, errors = [], []
         for format in formats:
             try:
-                provider, model = self._named or (_MAKERS[format], "")
+                provider, model = self._named or (MAKERS[format], "")
                 routes.append(self._route(provider, model, format, Terms(), True))
             except UsageError as error:
                 errors.append(str(error))
@@ -71,27 +76,35 @@ class Upstreams:
     def routes(self, request: ProgramRequest) -> dict[str, Route]:
         """Its model and then the fallbacks that take its format, by name."""
         format = request.dialect.name
-        provider, model = self._named or (_MAKERS[format], request.model)
-        if not model:
+        provider, model = self._named or (MAKERS[format], request.model)
+        embeds = format == "embeddings"  # one model's vectors mean nothing beside another's
+        if not (model := request.model if embeds else model):
             raise Refused("the request names no model")
         terms = format, request.terms
         routes = [self._route(provider, model, *terms, True)]
-        for spare, name in self._fallbacks:
+        for spare, name in () if embeds else self._fallbacks:
             if spare == provider or _speaks(spare, format):
                 routes.append(self._route(spare, name, *terms, False))
-        # A cap in tokens is at stake too, so this does not wait for a dollar cap to refuse it.
-        if why := next(filter(None, (route.tariff.unbounded_terms for route in routes)), ""):
-            raise Refused(f"{why}, so its cost cannot be bounded")
+        for route in routes:
+            check_bounded(route)
         return {route.tariff.name: route for route in routes}
 
+    def free_route(self, dialect: Dialect, path: str, query: str, request: ProgramRequest | None) -> Route:
+        """For a look-up at this path, at the server that gets the calls in this format."""
+        provider, model = self._named or (MAKERS[dialect.name], request.model if request else "")
+        route = self._route(provider, model, dialect.name, Terms(), True)
+        base, _, own = route.url.partition("?")
+        query = urlencode(dict(parse_qsl(query) + parse_qsl(own)))
+        return replace(route, url=f"{base.removesuffix(dialect.format.PATH)}{path}?{query}".removesuffix("?"))
+
     def _make_route(self, provider: str, model: str, format: str, terms: Terms, first: bool) -> Route:
-        ours = provider == (self._named[0] if self._named else _MAKERS[format])
+        ours = provider == (self._named[0] if self._named else MAKERS[format])
         given = self._address if ours else None
         if not given and PROFILES[provider].base_url is None:
             raise UsageError(
                 f"{provider}:{model} needs a base URL, such as --base-url http://localhost:8080/v1"
             )
-        if not given and PROFILES[provider].vendor in _MAKERS.values() and not _speaks(provider, format):
+        if not given and PROFILES[provider].vendor in MAKERS.values() and not _speaks(provider, format):
             raise Refused(
                 f"the program speaks the {format.title()} format, which {provider}:{model} does not take, "
                 "and the gateway does not translate; name another --model"
@@ -104,19 +117,48 @@ class Upstreams:
             profile = replace(profile, needs_key=False)
         key = find_key(f"{provider}:{model}" if model else provider, profile)
 
-        fields: Json = {"model": model}
-        if address.at_openai:  # left unsaid, the tier is the project's setting, which may cost double
-            fields["service_tier"] = dict(terms.tiers).get("service_tier", "default")
-
         # One price must not stand for every model of a provider, since a request can name a dearer one.
-        listed, meant = Tariff(provider, model, None, address), first and (self._named or given)
+        listed = Tariff(provider, model, None, address)
+        meant = first and (self._named or given) and format != "embeddings"
         price = self._price if ours and (meant or listed.assumed_free or listed.rates(0) is None) else None
-        tariff = Tariff(provider, model, price, address, terms)
-        if profile.routes:
-            fields["provider"] = upstreams(profile, tariff.usual_rates(0))
-        url = address.url(FORMATS[format].PATH)
-        headers = read_headers(self._headers if ours else ())
-        return Route(url, profile, tariff, fields, self.connections[address.local], key, headers)
+        route = make_route(provider, model, format, address, terms, price, self.connections)
+        return replace(route, key=key, headers=read_headers(self._headers if ours else ()))
+
+
+def server_connections() -> dict[bool, Connections]:
+    """By whether the server is local, since no proxy is used for one that is."""
+    return {local: Connections(None, proxied=not local) for local in (True, False)}
+
+
+def make_route(
+    provider: str,
+    model: str,
+    format: str,
+    address: Address,
+    terms: Terms,
+    price: Price | None,
+    connections: Mapping[bool, Connections],
+) -> Route:
+    """It has no key yet."""
+    profile, tariff = (
+        _profile(provider, model, address, format),
+        Tariff(provider, model, price, address, terms),
+    )
+    fields: Json = {"model": model}
+    if address.at_openai and format != "embeddings":
+        # Left unsaid, the tier is the project's setting, which may cost double.
+        fields["service_tier"] = dict(terms.tiers).get("service_tier", "default")
+    if profile.routes:
+        fields["provider"] = upstreams(profile, tariff.usual_rates(0))
+    return Route(
+        address.url(DIALECTS[format].format.PATH), profile, tariff, fields, connections[address.local]
+    )
+
+
+def check_bounded(route: Route) -> None:
+    """A cap in tokens is at stake too, so this does not wait for a dollar cap to refuse the request."""
+    if why := route.tariff.unbounded_terms:
+        raise Refused(f"{why}, so its cost cannot be bounded")
 
 
 def _check_usual_address(maker: str, address: Address) -> None:
@@ -131,11 +173,11 @@ def _check_usual_address(maker: str, address: Address) -> None:
 
 def _speaks(provider: str, format: str) -> bool:
     profile = PROFILES[provider]
-    return profile.format == format or profile.vendor == _MAKERS[format]
+    return profile.format == format or profile.vendor == MAKERS[format]
 
 
 def _profile(provider: str, model: str, address: Address, format: str) -> Profile:
     if format == "chat" and PROFILES[provider].vendor == "openai":
         provider = "openai-chat"
     profile = profile_for(provider, model, address)
-    return profile if format == "chat" else replace(profile, cap=DIALECTS[format].caps[0])
+    return profile if format == "chat" else replace(profile, cap="".join(DIALECTS[format].caps))

@@ -76,6 +76,8 @@ class RunSpec:
     """The working folder of the process that started it."""
     command: Sequence[str] = ()
     """The words of the command that it wraps."""
+    port: int = 0
+    """Where that command expects the gateway, if not at any free port."""
     from_step: int | None = None
     """The step of the run that it continues, if it does not go on from that run's end."""
 

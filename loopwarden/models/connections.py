@@ -61,11 +61,15 @@ class Connections:
                         await client.aclose()
 
     @asynccontextmanager
-    async def post(self, url: str, headers: dict[str, str], body: bytes) -> AsyncIterator[httpx.Response]:
+    async def send(
+        self, url: str, headers: dict[str, str], body: bytes | None
+    ) -> AsyncIterator[httpx.Response]:
+        """A POST, or with no body a GET."""
+        method = "GET" if body is None else "POST"
         async with self.open() as pool:
             client = pool.idle.pop() if pool.idle else self._client()
             try:
-                async with client.stream("POST", url, headers=headers, content=body) as response:
+                async with client.stream(method, url, headers=headers, content=body) as response:
                     yield response
             except BaseException:
                 # After a cancellation its one connection may never be free again.

@@ -16,7 +16,7 @@ from loopwarden.masking import blanked
 from loopwarden.models import faults
 from loopwarden.models.base import Fault, ModelError
 from loopwarden.models.connections import Connections, Unreadable, chunks, events
-from loopwarden.models.formats.wire import Draft, Format, ReportedError, clean
+from loopwarden.models.formats.wire import Draft, ReplyFormat, ReportedError, clean
 from loopwarden.models.garbled import Repetition
 from loopwarden.models.profiles import Json, Profile
 from loopwarden.models.resets import reset_of
@@ -25,7 +25,7 @@ from loopwarden.text import brief, encodable
 # A stream spends up to about 300 bytes on a token, and the longest replies have 128,000 tokens.
 _LARGEST_REPLY = 64 * 2**20
 _LARGEST_ERROR = 2**20
-_HEADERS = {"content-type": "application/json", "accept-encoding": "identity", "user-agent": "loopwarden"}
+HEADERS = {"content-type": "application/json", "accept-encoding": "identity", "user-agent": "loopwarden"}
 
 
 class _Looping(Exception):
@@ -39,7 +39,7 @@ class _Looping(Exception):
 class Exchange:
     model: str
     url: str
-    format: Format
+    format: ReplyFormat
     profile: Profile
     key: str = field(repr=False)
     on_text: Callable[[str], None] | None
@@ -58,14 +58,14 @@ class Exchange:
     _headers: Mapping[str, str] = field(default_factory=dict)
 
     async def run(self, connections: Connections, body: bytes, timeout: float) -> Draft:
-        headers = {**_HEADERS, **self.format.headers(self.key), **self.passed_on, **self.headers}
+        headers = {**HEADERS, **self.format.headers(self.key), **self.passed_on, **self.headers}
         if betas := [
             each["anthropic-beta"] for each in (self.passed_on, self.headers) if "anthropic-beta" in each
         ]:
             headers["anthropic-beta"] = ",".join(betas)
         # Errors are raised after the handlers, so that none is chained to one that holds the key.
         try:
-            async with asyncio.timeout(timeout), connections.post(self.url, headers, body) as response:
+            async with asyncio.timeout(timeout), connections.send(self.url, headers, body) as response:
                 self._status, self._headers = response.status_code, response.headers
                 if response.is_success:
                     return await self._read(response)
@@ -76,7 +76,7 @@ class Exchange:
         except ReportedError as failed:
             error = self._answered(failed.error)
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as cause:
-            why = f"cannot connect to {self.url}: {str(cause) or 'timed out'}"
+            why = f"cannot connect to {self._shown_url}: {str(cause) or 'timed out'}"
             error = self._error(why, Fault.UNREACHABLE, billed=False)
         except httpx.InvalidURL as cause:
             error = self._error(f"the base URL cannot be used: {cause}", Fault.FATAL, billed=False)
@@ -87,6 +87,10 @@ class Exchange:
         except (httpx.HTTPError, OSError) as cause:
             error = self._broken(f"the connection broke: {str(cause) or type(cause).__name__}")
         raise error
+
+    @property
+    def _shown_url(self) -> str:
+        return self.url.partition("?")[0]  # a client's query may hold its key
 
     async def _body(self, response: httpx.Response, limit: int) -> AsyncGenerator[bytes]:
         async with aclosing(chunks(response, limit)) as body:
@@ -152,7 +156,7 @@ class Exchange:
     def _answered(self, said: Any) -> ModelError:
         what = "the reply reports an error" if self._status < 300 else f"HTTP {self._status}"
         if self._status in (404, 405) or 300 <= self._status < 400:
-            what += f" from {self.url}"
+            what += f" from {self._shown_url}"
         fault = faults.classify(self._status, said, self._headers)
         billed = self._has_output or not faults.is_free(self._status, said)
         cure = faults.cure(self._status, said, self.profile.keys[0], self.settings)

@@ -33,7 +33,8 @@ _HARMLESS = _words("""
     top_logprobs frequency_penalty presence_penalty repetition_penalty repeat_penalty min_tokens keep_alive
     tool_choice parallel_tool_calls truncation include store verbosity text.verbosity cache_prompt
     user metadata safety_identifier session_id trace prompt_cache_key prompt_cache_retention provider
-    usage.include reasoning_effort reasoning_format include_reasoning enable_thinking thinking_budget think
+    server_timeout_minutes usage.include
+    reasoning_effort reasoning_format include_reasoning enable_thinking thinking_budget think
     reasoning.effort reasoning.summary reasoning.generate_summary reasoning.max_tokens reasoning.enabled
     reasoning.exclude reasoning.context thinking.type thinking.budget_tokens thinking.display
     thinking.block_binding output_config.effort extra_body.google.thinking_config
@@ -44,7 +45,7 @@ _GROUPS = {path[: dot.start()] for path in _HARMLESS for dot in re.finditer(r"\.
 _TIERS = ("service_tier", "speed", "inference_geo")
 
 CACHE_MARKS = ("cache_control", "prompt_cache_breakpoint", "prompt_cache_options")
-_IN_A_MARK = ("type", "mode", "scope", "comparison_response_id")
+_IN_A_MARK = ("type", "mode", "scope", "comparison_response_id", "prewarm")
 # How long a cache entry lives, and for a long life, what its write costs as a multiple of the input rate.
 _LIFETIMES = {"5m": None, "30m": None, "1h": Decimal(2), "12h": Decimal("2.5")}
 
@@ -64,9 +65,12 @@ _PLAIN = _words("""
     input arguments action operation execution environment async stdout stderr outcome max_output_length
     parameters input_schema output_schema input_examples format strict defer_loading allowed_callers
     eager_input_streaming max_characters display_width_px display_height_px display_number enable_zoom
+    display_width display_height configs tabs state_changes actions pending_safety_checks
+    acknowledged_safety_checks
 """)
 _RUN_BY_THE_CLIENT = re.compile(
-    r"(bash|text_editor|computer|memory)_\d+|local_shell|shell|apply_patch|tool_search"
+    r"(bash|text_editor|computer|memory|computer_toolset|browser_toolset)_\d+"
+    r"|local_shell|shell|apply_patch|tool_search|computer|computer_use_preview"
 )
 
 

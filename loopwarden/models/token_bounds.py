@@ -19,6 +19,7 @@ _SCHEMA_PREAMBLE = 1024  # and with a schema for the reply
 _TOOL = 32
 _MESSAGE = 32
 _CALL = 48
+_BUILT_IN_TOOL, _BUILT_IN_TOOLSET = 4096, 16_384
 # An image's bytes say nothing of its tokens. These cover the largest image that the providers take.
 IMAGE = 5_000
 _IMAGE_BUT_FOR_CLAUDE = 50_000
@@ -35,6 +36,13 @@ def request_size(system: str, tools: Sequence[ToolSpec], output_schema: dict[str
             len(json.dumps(each)) for each in (output_schema, strict(output_schema))
         )
     return size
+
+
+def built_in_tool_size(kind: str) -> int:
+    """The hidden description of a tool of this type, which the client runs and the provider defines."""
+    if kind in ("function", "custom"):
+        return 0
+    return _BUILT_IN_TOOLSET if "_toolset_" in kind else _BUILT_IN_TOOL
 
 
 @lru_cache(maxsize=256)

@@ -148,6 +148,7 @@ class Wrapper(OutsideRunner):
         self,
         command: Sequence[str | os.PathLike[str]],
         *,
+        port: int | None = None,
         extensions: Iterable[Extension] = (),
         home: Home | None = None,
         clock: Clock | None = None,
@@ -157,7 +158,9 @@ class Wrapper(OutsideRunner):
         words = [] if isinstance(command, str) else [os.fspath(word) for word in command]
         if not words or not words[0] or any("\0" in word for word in words):
             raise UsageError('a command is a list of words, such as ["python", "my_script.py"]')
-        self._words = words
+        if port is not None and not (type(port) is int and 1 <= port <= 65535):
+            raise UsageError(f"a port is a number from 1 to 65535, not {port!r:.60}")
+        self._words, self._port = words, port or 0
         line = blanked(shlex.join(words), known_secrets())
         has_secret = not all(map(str.isdigit, secrets_in(line)))  # `--max-tokens 500` has none
         self.goal = masked(line) if has_secret else line
@@ -167,6 +170,11 @@ class Wrapper(OutsideRunner):
             self.settings = self.settings.updated({"on_escalate": "continue"})
             self._given.add("on_escalate")
 
+    def _session(self, start: Start, changes: dict[str, Any]) -> Session:
+        if start.earlier and not self._port:
+            self._port = self._store_for(start).spec(start.earlier).port
+        return super()._session(start, changes)
+
     def _check(self, settings: Settings) -> None:
         check_for_wrap(settings)
 
@@ -175,12 +183,11 @@ class Wrapper(OutsideRunner):
 
     def _describe(self, spec: RunSpec) -> RunSpec:
         """A command with a secret in it is not stored, and so only its own Wrapper can resume it."""
-        return replace(
-            spec, model="wrap", command=self._words if self.goal == shlex.join(self._words) else ()
-        )
+        command = self._words if self.goal == shlex.join(self._words) else ()
+        return replace(spec, model="wrap", command=command, port=self._port)
 
     def _bind(self, setup: Setup, folder: str | None) -> None:
-        WrappedCommand(setup, self._words, folder).bind()
+        WrappedCommand(setup, self._words, folder, self._port).bind()
 
 
 def wrap(
@@ -188,8 +195,12 @@ def wrap(
     *,
     home: Home | None = None,
     run_id: str | None = None,
+    port: int | None = None,
     **options: Any,
 ) -> Result:
-    """Run a command with its model calls under a cap. Further keywords are the fields of `Settings`."""
-    wrapper = Wrapper(command, home=home, **options)
+    """Run a command with its model calls under a cap. Further keywords are the fields of `Settings`.
+
+    `port` fixes the gateway's port on 127.0.0.1, for a program that reads its address from a file.
+    """
+    wrapper = Wrapper(command, port=port, home=home, **options)
     return wrapper.run(wrapper.goal, run_id=run_id)

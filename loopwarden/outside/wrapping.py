@@ -17,11 +17,12 @@ from loopwarden.controller import Context, Stop, Wait
 from loopwarden.errors import UsageError
 from loopwarden.fsm import State
 from loopwarden.gateway import Gateway, Serving
+from loopwarden.gateway.endpoints import NO_GEMINI
 from loopwarden.journal import Entry, Question, Reason, Result
 from loopwarden.journal import events as ev
 from loopwarden.log import log
 from loopwarden.masking import VARIABLE
-from loopwarden.models.profiles import known_secrets
+from loopwarden.models.profiles import PROFILES, known_secrets
 from loopwarden.outside.keys import provider_keys
 from loopwarden.outside.launching import ended, find_program, unproxied
 from loopwarden.processes import reaped
@@ -56,6 +57,7 @@ class WrappedCommand:
     setup: Setup
     words: Sequence[str]
     folder: str | None
+    port: int = 0
     _served: Serving | None = None
 
     def bind(self) -> None:
@@ -70,7 +72,7 @@ class WrappedCommand:
         find_program(self.words[0], Path(self.folder or ""))
         if unset := [name for name in settings.env if name not in os.environ]:
             raise UsageError(f"env names {', '.join(unset)}, which is not set in your shell or in .env")
-        self._gateway.check()
+        self._gateway.check(port=self.port)
         remove_abandoned_folders()
         controller.on_enter(State.EXECUTING, self._execute, reentrant=True)  # it asks for itself
         controller.on_enter_evaluate(lambda: True)
@@ -85,7 +87,9 @@ class WrappedCommand:
         log(logging.WARNING, "no_sandbox", note=_REACH)
         try:
             # It begins from its start, and we do not write its prompt.
-            async with self._gateway.serve(ctx, untold=self.setup.briefing.guidance) as served:
+            async with self._gateway.serve(
+                ctx, port=self.port, untold=self.setup.briefing.guidance
+            ) as served:
                 self._served = served
                 status = await served.until(
                     self._run(_environment(served.environment(), self.setup.settings))
@@ -124,14 +128,15 @@ class WrappedCommand:
     async def _close(self, ctx: Context) -> None:
         if self._served:
             await ctx.listen()
-            if remarks := "; ".join(_remarks(self._served, ctx.result)):
+            if remarks := "; ".join(_remarks(self._served, ctx.result, self.setup.settings)):
                 ctx.remark(remarks)
 
 
-def _remarks(served: Serving, result: Result) -> Iterator[str]:
+def _remarks(served: Serving, result: Result, settings: Settings) -> Iterator[str]:
     """What we did to the command, or could not do for it, that its own output may not show."""
     if not served.requests:
         yield "no model call came through the gateway"
+        yield from [NO_GEMINI] if _lacks_geminis_key(settings) else []
     for cause, count in served.cuts.items():
         yield f"{cause} cut {count:,} {'reply' if count == 1 else 'replies'} short"
     if served.loops and result.stop_reason is not Reason.STUCK:
@@ -140,6 +145,12 @@ def _remarks(served: Serving, result: Result) -> Iterator[str]:
         yield f"no model read {counted(len(unread), 'message')} of yours, for want of a tool result to follow"
     if result.state is State.COOLDOWN:
         yield "the command was ended, and can only be run again from its start"
+
+
+def _lacks_geminis_key(settings: Settings) -> bool:
+    """Whether the user has one that the command does not get. Google's client would only ask for it."""
+    keys = [name for name in PROFILES["gemini"].keys if os.environ.get(name)]
+    return bool(keys) and set(keys).isdisjoint(settings.env)
 
 
 def _environment(gateway: Mapping[str, str], settings: Settings) -> dict[str, str]:
@@ -154,4 +165,6 @@ def _environment(gateway: Mapping[str, str], settings: Settings) -> dict[str, st
     env = kept | dict(gateway) | unproxied(kept) | {name: os.environ[name] for name in settings.env}
     if withheld := sorted(keys & given.keys() - env.keys()):
         log(logging.WARNING, "keys_withheld", names=", ".join(withheld), note="--env NAME passes one on")
+    if _lacks_geminis_key(settings):
+        log(logging.WARNING, "gemini_not_served", note=NO_GEMINI)
     return env

@@ -41,7 +41,8 @@ UNBOUNDED = [
     ("responses", {"history": [{"type": "configuration_update", "tools": [SEARCH]}]}, "configuration_up"),
     ("responses", {"reasoning": {"mode": "pro"}}, "reasoning.mode"),
     ("responses", saying({"type": "input_file", "file_url": "x"}), "input_file"),
-    ("chat", {"n": 5}, "n must be 1"),
+    ("chat", {"n": 129}, "the limit is 128"),
+    ("chat", {"max_tokens": 0}, "above zero"),
     ("chat", {"modalities": ["text", "audio"]}, "audio"),
     ("chat", {"web_search_options": {}}, "web_search_options"),
     ("chat", {"service_tier": "priority"}, "service_tier priority"),
@@ -67,7 +68,7 @@ def test_what_cannot_be_bounded_is_refused_with_its_cause_and_the_run_goes_on():
 @pytest.mark.parametrize(
     ("options", "status", "cause"),
     [
-        ({"path": "/v1/embeddings", "json": {}}, 404, "does not serve POST /v1/embeddings"),
+        ({"path": "/v1/batches", "json": {}}, 404, "does not serve POST /v1/batches"),
         ({"content": b"{"}, 400, "JSONDecodeError"),
         ({"content": b"[" * 100_000}, 400, "RecursionError"),
         ({"content": b'{"temperature": NaN}'}, 400, "NaN"),
@@ -148,7 +149,7 @@ def test_a_field_that_is_given_twice_reaches_the_provider_once():
 @pytest.mark.parametrize(
     ("settings", "formats", "cause"),
     [
-        ({}, [], "ANTHROPIC_API_KEY; or .* OPENAI_API_KEY"),
+        ({}, [], "OPENAI_API_KEY; or .* ANTHROPIC_API_KEY"),
         ({"model": "compatible:mine"}, [], "needs a base URL"),
         ({"model": "anthropic:claude-opus-5-5"}, ["responses"], "does not translate"),
         ({"model": "compatible:x", "base_url": "https://models.example/v1", "budget": 1}, [], "--price"),

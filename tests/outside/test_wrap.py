@@ -2,6 +2,7 @@ import json
 import os
 import pty
 import signal
+import socket
 import subprocess
 import sys
 
@@ -187,3 +188,28 @@ def test_what_cannot_work_is_refused_before_any_record(command, options, message
     with pytest.raises(UsageError, match=message):
         wrap(command, **options)
     assert open_store().runs() == []
+
+
+@pytest.mark.slow
+def test_a_fixed_port_is_kept_for_a_resume_and_one_that_is_taken_is_refused(tmp_path):
+    script = f'echo "$OPENAI_BASE_URL" >> {tmp_path}/addresses; "$@"'
+    with Provider([Answer(status=402), "Hi."]) as server:
+        with socket.create_server(("127.0.0.1", 0)) as taken:
+            port = taken.getsockname()[1]
+            command = [*words(server, "--port", port), "sh", "-c", script, "sh", *ASK]
+            refused = cli(*command)
+        assert refused.returncode == 2 and f"cannot listen on 127.0.0.1:{port}" in refused.stderr
+        statuses = [
+            cli(*each).returncode
+            for each in (command, *([word, RUN] for word in ("resume", "approve", "resume")))
+        ]
+    assert (statuses[0], statuses[-1], result().content) == (4, 0, "Hi.")
+    assert (tmp_path / "addresses").read_text().split() == [f"http://127.0.0.1:{port}/v1"] * 2
+    with pytest.raises(UsageError, match="from 1 to 65535"):
+        wrap(["true"], port=70_000)
+
+
+def test_a_user_of_geminis_own_client_is_told_why_no_call_came_through(monkeypatch):
+    monkeypatch.setenv("GEMINI_API_KEY", "made-up-0123456789")
+    assert "Gemini's own clients" in wrap(["false"], model="ollama:qwen3").detail
+    assert "Gemini" not in wrap(["false"], model="ollama:qwen3", env=["GEMINI_API_KEY"]).detail

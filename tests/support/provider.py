@@ -111,7 +111,7 @@ class Provider:
         self._script = script if replies is None else lambda _: next(replies, ended)
         self.price = tuple(Decimal(str(rate)) for rate in price)
         self._window, self._cache, self._record = window, set() if cache else None, record
-        self.requests = []
+        self.requests, self.look_ups = [], []
         self.bill = Decimal(0)
         self.count = self.input_tokens = self.output_tokens = self.connections = 0
         self._errors = []
@@ -171,6 +171,14 @@ class Provider:
     async def _handle(self, path, headers, body, writer):
         if path.endswith("/bill"):
             return await _send(writer, Answer(), {"bill": str(self.bill), "requests": self.count})
+        if path == "/v1/embeddings":
+            return await _send(
+                writer, Answer(), self._embed(Seen(self.count, "embeddings", headers, json.loads(body)))
+            )
+        if path.startswith("/v1/models") or path.endswith(("/count_tokens", "/input_tokens")):
+            self.look_ups.append((path, headers, json.loads(body or "null")))
+            free = {"input_tokens": len(body)} if body else {"object": "list", "data": [{"id": "test"}]}
+            return await _send(writer, Answer(), free)
         name = next((name for name, wire in FORMATS.items() if path == f"/v1{wire.path}"), None)
         if name is None:
             return await _send(writer, Answer(status=404), {"error": {"message": "no such path"}})
@@ -188,11 +196,22 @@ class Provider:
         payload = wire.error(answer.status, f"scripted error {answer.status}")
         if answer.status in (200, 504) or (answer.status in (500, 502) and isinstance(answer.body, str)):
             output = _generate(answer, seen)
+            output.output *= seen.body.get("n") or 1
             self._charge(seen, output, sizes)
             if answer.status == 200:
                 payload = (wire.events if seen.body.get("stream") else wire.reply)(output, seen.body)
         await asyncio.sleep(answer.latency)
         return await _send(writer, answer, payload if answer.body is None else answer.body)
+
+    def _embed(self, seen):
+        given = seen.body["input"]
+        inputs = [given] if isinstance(given, str) or isinstance(given[0], int) else given
+        seen.input_tokens = sum(tokens(each) if isinstance(each, str) else len(each) for each in inputs)
+        self.requests.append(seen)
+        self.count += 1
+        self.bill += seen.input_tokens * self.price[0] / 1_000_000
+        data = [{"index": at, "embedding": [len(each), 0.5]} for at, each in enumerate(inputs)]
+        return {"data": data, "usage": dict.fromkeys(["prompt_tokens", "total_tokens"], seen.input_tokens)}
 
     def _read(self, wire, seen):
         """Fill in `seen`, and return the tokens of each prefix of its prompt."""

@@ -99,6 +99,9 @@ class Chat:
                 (call["id"], call["function"]["name"], _arguments(call["function"]["arguments"]))
                 for call in message.get("tool_calls", ())
             ]
+            if older := message.get("function_call"):
+                turns.append(Turn("assistant", f"{older['name']}({older['arguments']})"))
+                continue
             rest = message.get("tool_call_id", ""), message.get("reasoning_content", "")
             turns.append(Turn(message["role"], _text(message.get("content")), calls, *rest))
         tools = [tool["function"]["name"] for tool in body.get("tools", ())]
@@ -128,11 +131,12 @@ class Chat:
             "created": 1,
             "model": request["model"],
         }
-        return (
-            head
-            | {"choices": [{"index": 0, "message": message, "finish_reason": reason}]}
-            | out.report(usage)
-        )
+        if out.calls and "functions" in request:
+            message["function_call"] = message.pop("tool_calls")[0]["function"]
+        choices = [
+            {"index": n, "message": message, "finish_reason": reason} for n in range(request.get("n") or 1)
+        ]
+        return head | {"choices": choices} | out.report(usage)
 
     def events(self, out, request):
         whole = self.reply(out, request)
@@ -151,9 +155,17 @@ class Chat:
             }
             rest = [{"index": index, "function": {"arguments": piece}} for piece in _pieces(arguments)]
             deltas += [{"tool_calls": [call]} for call in (opening, *rest)]
+        if "functions" in request:
+            deltas = [
+                {"function_call": d["tool_calls"][0]["function"]} if "tool_calls" in d else d for d in deltas
+            ]
         choices = [{"index": 0, "delta": delta, "finish_reason": None} for delta in deltas]
         choices.append({"index": 0, "delta": {}, "finish_reason": whole["choices"][0]["finish_reason"]})
-        events = [head | {"choices": [choice]} for choice in choices]
+        events = [
+            head | {"choices": [choice | {"index": n}]}
+            for choice in choices
+            for n in range(len(whole["choices"]))
+        ]
         if "usage" in whole and request.get("stream_options", {}).get("include_usage"):
             events.append(head | {"choices": [], "usage": whole["usage"]})
         return [*events, "[DONE]"]

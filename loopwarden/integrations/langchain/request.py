@@ -16,7 +16,7 @@ from loopwarden.models import Price
 from loopwarden.models.input_bound import InputBound
 from loopwarden.models.tariff import Tariff
 from loopwarden.models.terms import CACHE_MARKS, Terms
-from loopwarden.models.token_bounds import request_size
+from loopwarden.models.token_bounds import built_in_tool_size, request_size
 
 _OTHER_CAP_FIELDS = ("max_output_tokens", "num_predict", "max_new_tokens")
 # The attributes of a chat model that can change the price.
@@ -107,7 +107,10 @@ class SentHistory:
         new = messages[len(self._sent) :]
         self._sent += [each.model_copy(deep=True) for each in new]
         self._sizes.grow(values.size(new))
-        return self._sizes.input_bound(self._frame, request_size("", specs))
+        kinds = {each.get("type", "object") for each in request.tools if isinstance(each, dict)} - {"object"}
+        return self._sizes.input_bound(
+            self._frame, request_size("", specs) + sum(map(built_in_tool_size, kinds))
+        )
 
     def confirm(self, usage: Usage | None) -> None:
         self._sizes.counted(usage.total if usage else 0, self._frame)

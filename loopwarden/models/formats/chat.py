@@ -26,6 +26,7 @@ from loopwarden.models.profiles import Json, Profile
 PATH = "/chat/completions"
 HISTORY = "messages"
 _TEXTS = ("content", "refusal", "reasoning_content", "reasoning")
+_CALLS = ("tool_calls", "function_call")
 # A server with no reasoning parser leaves the model's thinking at the start of its text.
 _THINK, _THOUGHT = "<think>", re.compile(r"\A\s*<think>.*?(?:</think>\s*|\Z)", re.DOTALL)
 
@@ -118,7 +119,7 @@ def read(body: Json, profile: Profile) -> Draft:
     if choice.get("error") or reason in ("error", "abort", "aborted", "insufficient_system_resource"):
         raise ReportedError(choice.get("error") or f"the reply ended with {reason}")
     message = choice["message"]
-    calls = message.get("tool_calls") or []
+    calls = _calls(message)
     draft = Draft(
         text=_text(message.get("content")) or _text(message.get("refusal")),
         calls=[
@@ -136,7 +137,7 @@ def read(body: Json, profile: Profile) -> Draft:
     signatures = [call.get("extra_content") for call in calls]
     if fields or any(signatures):
         draft.echo = {"fields": fields, "signatures": signatures}
-    if reason in ("length", "model_length", "max_tokens"):
+    if any(each.get("finish_reason") in ("length", "model_length", "max_tokens") for each in body["choices"]):
         draft.finish = "length"
     elif str(reason).startswith("repetition"):
         draft.finish = "repetition"
@@ -145,9 +146,15 @@ def read(body: Json, profile: Profile) -> Draft:
     return draft
 
 
+def _calls(message: Json) -> list[Json]:
+    """Of a message or a delta. A call in the older form has no id, so its name stands for one."""
+    older = message.get("function_call")
+    return message.get("tool_calls") or ([{"id": older.get("name"), "function": older}] if older else [])
+
+
 def has_output(data: Json) -> bool:
     said = (dig(choice, part) for choice in data.get("choices") or () for part in ("delta", "message"))
-    written = any(dig(each, name) for each in said for name in (*_TEXTS, "reasoning_details", "tool_calls"))
+    written = any(dig(each, name) for each in said for name in (*_TEXTS, "reasoning_details", *_CALLS))
     return written or bool(dig(data, "usage", "completion_tokens"))
 
 
@@ -181,7 +188,8 @@ class _Stream:
 
     def __init__(self) -> None:
         self._top: Json = {}
-        self._reason: str | None = None
+        self._reasons: dict[int, str | None] = {0: None}
+        """Of each reply that was asked for. Only the first is read, and the usage covers them all."""
         self._texts: dict[str, list[str]] = {name: [] for name in _TEXTS}
         self._details: list[Json] = []
         self._calls: list[Json] = []
@@ -189,22 +197,24 @@ class _Stream:
         self._withheld: str | None = ""
 
     def feed(self, event: Json) -> Piece:
-        choice = (event.get("choices") or [{}])[0]
-        if choice.get("error"):
-            raise ReportedError(choice["error"])
-        self._reason = choice.get("finish_reason") or self._reason
-        delta = choice.get("delta") or {}
-        if any(delta.get(name) for name in (*_TEXTS, "tool_calls")):
-            # A count from before this piece is not the final one.
-            self._top.pop("usage", None)
-            self._top.pop("x_groq", None)
+        delta: Json = {}
+        for choice in event.get("choices") or ():
+            if choice.get("error"):
+                raise ReportedError(choice["error"])
+            index, written = choice.get("index") or 0, choice.get("delta") or {}
+            self._reasons[index] = choice.get("finish_reason") or self._reasons.get(index)
+            delta = delta if index else written
+            if any(written.get(name) for name in (*_TEXTS, *_CALLS)):
+                # A count from before this piece is not the final one.
+                self._top.pop("usage", None)
+                self._top.pop("x_groq", None)
         self._top |= {name: event[name] for name in ("usage", "x_groq", "service_tier") if event.get(name)}
         for name, pieces in self._texts.items():
             if delta.get(name):
                 pieces.append(_text(delta[name]))
         for detail in delta.get("reasoning_details") or ():
             self._add_detail(detail)
-        for piece in delta.get("tool_calls") or ():
+        for piece in _calls(delta):
             self._add_call(piece)
         text = _text(delta.get("content"))
         shown = self._to_show(text)
@@ -249,14 +259,15 @@ class _Stream:
             call["pieces"].append(arguments if isinstance(arguments, str) else dumps(arguments))
 
     def body(self, done: bool) -> Json | None:
-        if self._reason is None and not (done and _reported(self._top)):
+        if None in self._reasons.values() and not (done and _reported(self._top)):
             return None
         calls = [
             c | {"function": {"name": c["name"], "arguments": "".join(c["pieces"])}} for c in self._calls
         ]
         message = {name: "".join(pieces) for name, pieces in self._texts.items()}
         rest = {"tool_calls": calls, "reasoning_details": self._details}
-        return self._top | {"choices": [{"message": message | rest, "finish_reason": self._reason}]}
+        first, *others = ({"finish_reason": reason} for reason in self._reasons.values())
+        return self._top | {"choices": [first | {"message": message | rest}, *others]}
 
 
 def _starts_another(piece: Json, call: Json) -> bool:

@@ -68,15 +68,12 @@ class Stream(Protocol):
         """None when the stream was cut short. `done` says that it ended with `[DONE]`."""
 
 
-class Format(Protocol):
+class ReplyFormat(Protocol):
+    """Enough of a format to send a request that is already written."""
+
     PATH: str
-    HISTORY: str
-    """The field of a request that lists its messages."""
 
     def headers(self, key: str) -> dict[str, str]: ...
-
-    def write(self, request: Request, profile: Profile) -> Json:
-        """The body of a request. Each `echo` in it is one that `read` gave for this model."""
 
     def read(self, body: Json, profile: Profile) -> Draft: ...
 
@@ -84,6 +81,14 @@ class Format(Protocol):
         """Whether a reply or an event shows that the model has begun to write or to think."""
 
     def stream(self) -> Stream: ...
+
+
+class Format(ReplyFormat, Protocol):
+    HISTORY: str
+    """The field of a request that lists its messages."""
+
+    def write(self, request: Request, profile: Profile) -> Json:
+        """The body of a request. Each `echo` in it is one that `read` gave for this model."""
 
 
 def usage_of(
