@@ -1,5 +1,7 @@
 """The time that the gateway adds to a streamed request of 100 KB, and its memory with 50 calls in flight.
 
+Beside it is `Controller.http_client`, which is the same relay in the caller's own process.
+
 To measure LiteLLM's proxy beside it, install `litellm[proxy]` in an environment of its own, and give
 `--litellm` the path of its `litellm` command. Memory and CPU are read from /proc, so this needs Linux.
 """
@@ -18,8 +20,9 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import httpx
 
@@ -41,6 +44,8 @@ class Target(NamedTuple):
     address: str
     key: str
     pid: int
+    http: Any = None
+    """Its own client, if it has one."""
 
 
 def request(format: str, words: int) -> bytes:
@@ -150,7 +155,7 @@ def timed(http: httpx.Client, target: Target, format: str, body: bytes, words: i
     headers = {"authorization": f"Bearer {target.key}", "content-type": "application/json"}
     headers["x-session-id"] = format
     start = time.perf_counter()
-    response = http.post(target.address + PATHS[format], content=body, headers=headers)
+    response = (target.http or http).post(target.address + PATHS[format], content=body, headers=headers)
     took = time.perf_counter() - start
     assert response.is_success and response.text.count(" word") == words, response.text
     return took * 1000
@@ -179,7 +184,8 @@ def compare(http: httpx.Client, targets: dict[str, Target], format: str, words: 
     print(f"{format}, {len(body):,} bytes, a reply of {words} words: {direct:.1f} ms direct")
     for name, median in medians.items():
         cpu = (cpu_ms(targets[name]) - before[name]) / REQUESTS
-        print(f"  {name:10} adds {median - direct:.1f} ms, and takes {cpu:.1f} ms of CPU")
+        in_a_process = "" if targets[name].http else f", and takes {cpu:.1f} ms of CPU"
+        print(f"  {name:12} adds {median - direct:.1f} ms{in_a_process}")
 
 
 def crowd(http: httpx.Client, target: Target) -> None:
@@ -206,8 +212,12 @@ def main():
                 litellm(os.path.abspath(options.litellm), direct.address)
             )
         http = stack.enter_context(httpx.Client(trust_env=False, timeout=120))
+        controller = Controller(10_000, home=stack.enter_context(tempfile.TemporaryDirectory()), max_steps=1)
+        targets = {"direct": direct, "http_client": direct._replace(http=controller.http_client())} | proxies
         for format, words in itertools.product(MODELS, (SHORT, LONG)):
-            compare(http, {"direct": direct} | proxies, format, words)
+            controller.on_enter_execute(partial(compare, http, targets, format, words))
+        result = controller.run()
+        assert result.stop_reason == "max_steps" and result.cost and not result.cost_uncertain, result
         for name, target in proxies.items():
             crowd(http, target)
             print(f"{name}: peak memory {peak_mb(target):.0f} MB, with {IN_FLIGHT} calls in flight")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import hashlib
+import io
 import os
 import re
 from dataclasses import dataclass
@@ -33,24 +34,35 @@ class Image:
     """Such as `image/png`."""
     data: str
     """Its bytes, in base64."""
+    width: int
+    height: int
+    """In pixels, as is `width`."""
 
     def __init__(self, source: ImageSource) -> None:
+        import imagesize
+
         content = source if isinstance(source, bytes | bytearray) else _read(source)
         what = "the image" if content is source else f"the image {brief(str(source))}"
         if len(content) > LARGEST_IMAGE:
             raise UsageError(f"{what} is larger than the limit of {LARGEST_IMAGE:,} bytes")
         if not (kind := next((kind for kind, start in _SIGNATURES.items() if re.match(start, content)), "")):
             raise UsageError(f"{what} is not a PNG, JPEG, GIF or WebP image")
-        object.__setattr__(self, "media_type", kind)
-        object.__setattr__(self, "data", base64.b64encode(content).decode())
+        width, height = imagesize.get(io.BytesIO(content))
+        if min(width, height) < 1:
+            raise UsageError(f"{what} is damaged: its size cannot be read")
+        for name, value in zip(
+            ("media_type", "data", "width", "height"),
+            (kind, base64.b64encode(content).decode(), width, height),
+            strict=True,
+        ):
+            object.__setattr__(self, name, value)
 
     def __bytes__(self) -> bytes:
         return base64.b64decode(self.data)
 
     def __repr__(self) -> str:
         """What stands for it in text. The checksum shows people and guards whether it has changed."""
-        size = len(self.data) * 3 // 4 - self.data[-2:].count("=")
-        return f"[{self.media_type}, {size:,} bytes, {checksum(self.data)}]"
+        return f"[{self.media_type}, {self.width}×{self.height}, {checksum(self.data)}]"
 
     @property
     def url(self) -> str:

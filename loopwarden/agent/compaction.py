@@ -31,7 +31,7 @@ async def compact_if_full(ctx: Context, conversation: Conversation, planner: Pla
     if planner.window and planner.input_estimate() > _FULL * (planner.window - planner.output_cap):
         # Ask for a real gain, or a window full of goal and tools would be summarised at every step.
         await _compact(ctx, conversation, planner, planner.window // 4, _unread(conversation, planner))
-    elif conversation.images > _MOST_IMAGES:
+    elif len(conversation.images) > _MOST_IMAGES:
         await _compact(ctx, conversation, planner, IMAGE, _unread(conversation, planner))
 
 

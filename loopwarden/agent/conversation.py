@@ -149,7 +149,7 @@ class Conversation(InputBound, Briefing):
 
     def _append(self, message: Message) -> None:
         self.messages.append(message)
-        self.grow(message_size(message), len(message.images))
+        self.grow(message_size(message), message.images)
 
     def _rewrite(self, first: Message, rest: list[Message]) -> None:
         self.messages, self.replies, self.cost, self.output_tokens = [], 0, ZERO, 0

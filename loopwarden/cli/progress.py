@@ -14,7 +14,7 @@ import structlog
 
 from loopwarden.controller import Controller
 from loopwarden.log import logger
-from loopwarden.report.summary import totals
+from loopwarden.report.summary import totals, uncounted
 from loopwarden.text import brief
 
 # The closing line, or a line logged beside them, says what these would.
@@ -95,7 +95,9 @@ def live_status(controller: Controller) -> Iterator[None]:
         why = f" ({result.stop_reason}{until})" if result.stop_reason else ""
         phase = (f"{result.state}{why}", "bold")
         step = f" step {controller.context.cycle}  "
-        spinner.text = Text.assemble(phase, step, (f"[{totals(result)}]", "dim"))
+        spinner.text = Text.assemble(
+            phase, step, (f"[{totals(result).removesuffix(uncounted(result))}]", "dim")
+        )
         return spinner
 
     with Live(console=Console(stderr=True), get_renderable=line, transient=True, redirect_stdout=False):

@@ -33,7 +33,7 @@ from loopwarden.messages import FINISHES, Message, ToolCall
 from loopwarden.models import HttpModel, Model, OutputError, Request
 from loopwarden.models.base import output_cap
 from loopwarden.models.http import variant_of
-from loopwarden.models.token_bounds import image_excess, message_size, request_size
+from loopwarden.models.token_bounds import image_excess, message_size, patches, request_size
 from loopwarden.settings import DEFAULTS
 from loopwarden.text import brief, cut
 from loopwarden.tools import Tool, ToolError, tool
@@ -116,7 +116,7 @@ async def _reply(run: Run, model: Model, request: Request, shown: str, whole: in
     if key in run.fold.replies:
         return run.fold.replies[key]
     models, scope, recorded = run.options.fallbacks.behind(model), run.scope, False
-    images = sum(len(message.images) for message in request.messages)
+    images = [patches(image) for message in request.messages for image in message.images]
 
     async def attempt(chosen: Model) -> None:
         nonlocal recorded

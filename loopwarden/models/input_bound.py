@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-from loopwarden.models.token_bounds import image_excess
+from loopwarden.images import Image
+from loopwarden.models.token_bounds import image_excess, patches
 
 
 @dataclass
@@ -20,29 +22,31 @@ class InputBound:
     """The provider's count of the last request, with its reply. 0 when there is none to go by."""
     added: int = 0
     frame: int = 0
-    images: int = 0
-    images_added: int = 0
+    images: list[int] = field(default_factory=list)
+    """The patches of each image in the messages."""
+    images_counted: int = 0
 
-    def grow(self, size: int, images: int = 0) -> None:
+    def grow(self, size: int, images: Sequence[Image] = ()) -> None:
         self.size += size
         self.added += size
         if images:
-            self.images += images
-            self.images_added += images
+            self.images += map(patches, images)
 
     def restart(self) -> None:
         """The messages have been rewritten, so the last count says nothing of them."""
-        self.size = self.reported = self.images = 0
+        self.size, self.reported, self.images = 0, 0, []
 
     def counted(self, tokens: int, frame: int) -> None:
         """All the messages so far take at most `tokens`, by the provider's count."""
-        self.reported, self.added, self.images_added, self.frame = tokens, 0, 0, frame
+        self.reported, self.added, self.frame, self.images_counted = tokens, 0, frame, len(self.images)
 
     def input_bound(self, frame: int, frame_size: int, model: str = "") -> int:
         """No fewer tokens than the next request to `model` will have."""
-        if self.reported and frame == self.frame:
-            return self.reported + self.added + image_excess(model, self.images_added)
-        return frame_size + self.size + image_excess(model, self.images)
+        counted = self.reported and frame == self.frame
+        bound = self.reported + self.added if counted else frame_size + self.size
+        if self.images:
+            bound += image_excess(model, self.images[self.images_counted if counted else 0 :])
+        return bound
 
     def input_estimate(self, frame_size: int) -> int:
         return self.reported + self.added // 3 if self.reported else (frame_size + self.size) // 3

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from json.encoder import encode_basestring
 from typing import Any
 
+from loopwarden.images import Image
 from loopwarden.messages import Message, ToolSpec, Usage
 from loopwarden.models.capabilities import capabilities
 from loopwarden.models.schemas import flattened, strict
@@ -20,9 +21,10 @@ _TOOL = 32
 _MESSAGE = 32
 _CALL = 48
 _BUILT_IN_TOOL, _BUILT_IN_TOOLSET = 4096, 16_384
-# An image's bytes say nothing of its tokens. These cover the largest image that the providers take.
+# An image's bytes say nothing of its tokens. Claude scales every image down to fewer than this.
 IMAGE = 5_000
-_IMAGE_BUT_FOR_CLAUDE = 50_000
+# Other models go by its pixels, and may scale a small image up. The finest patches are 16 pixels wide.
+_SMALLEST_IMAGE, _LARGEST_IMAGE, _PATCH = 8_000, 50_000, 16
 
 
 def request_size(system: str, tools: Sequence[ToolSpec], output_schema: dict[str, Any] | None = None) -> int:
@@ -45,15 +47,28 @@ def built_in_tool_size(kind: str) -> int:
     return _BUILT_IN_TOOLSET if "_toolset_" in kind else _BUILT_IN_TOOL
 
 
+def patches(image: Image) -> int:
+    """With one more at the end of each row."""
+    return (image.width // _PATCH + 2) * (image.height // _PATCH + 1)
+
+
+def image_tokens(model: str, patches: int = _LARGEST_IMAGE) -> int:
+    """The most tokens that an image of this size, or of any, takes with the model `provider:name`."""
+    least, most = _image_range(model)
+    return min(max(least, patches), most)
+
+
+def image_excess(model: str, images: Iterable[int]) -> int:
+    """What images of so many patches may take beyond the size of their messages."""
+    return sum(image_tokens(model, each) - IMAGE for each in images)
+
+
 @lru_cache(maxsize=256)
-def image_tokens(model: str) -> int:
-    """The most tokens that one image takes with this model, which is named `provider:name`."""
-    return IMAGE if capabilities(model.partition(":")[2]).claude else _IMAGE_BUT_FOR_CLAUDE
-
-
-def image_excess(model: str, images: int) -> int:
-    """What this many images may take beyond the size of their messages."""
-    return images and images * (image_tokens(model) - IMAGE)
+def _image_range(model: str) -> tuple[int, int]:
+    if capabilities(model.partition(":")[2]).claude:
+        return IMAGE, IMAGE
+    # It counts 33 times the tokens of gpt-4o, so that an image costs the same with both.
+    return _LARGEST_IMAGE if "gpt-4o-mini" in model else _SMALLEST_IMAGE, _LARGEST_IMAGE
 
 
 def message_size(message: Message) -> int:

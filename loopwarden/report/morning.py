@@ -13,7 +13,7 @@ from loopwarden.journal import RunInfo, Store
 from loopwarden.journal import events as ev
 from loopwarden.journal.spec import RunSpec
 from loopwarden.report.markdown import block, inline, table
-from loopwarden.report.summary import home_flag, next_commands
+from loopwarden.report.summary import home_flag, next_commands, uncounted
 from loopwarden.text import brief, counted
 from loopwarden.workspace.judge import outcomes
 from loopwarden.workspace.judge.outcomes import show_best_then, show_gain, show_score
@@ -72,7 +72,9 @@ def _summary(info: RunInfo, history: History | None) -> str:
         "Score": history and history.opened.score,
         "Time": f"{show_seconds(max(0, info.updated - info.created))}, from {started}",
         "Work": f"steps {result.steps:,}" if result.own_login else work,
-        "Cost": "not counted, as the program used its own login" if result.own_login else cost,
+        "Cost": "not counted, as the program used its own login"
+        if result.own_login
+        else cost + uncounted(result),
         "Outside the cap": result.cost_outside
         and f"{show_dollars(result.cost_outside)} more, spent by agents that were run with no parent",
     }

@@ -25,6 +25,11 @@ def home_flag(home: str | None) -> str:
     return f" --home {shlex.quote(home)}" if home and "://" not in home else ""
 
 
+def uncounted(result: Result) -> str:
+    """Words to follow the cost of a run with no call on record, whose code may have spent unseen."""
+    return "" if result.cost or result.tokens_used else "; only calls made through the run are counted"
+
+
 def totals(result: Result) -> str:
     if result.own_login:
         return f"{counted(result.steps, 'step')}, cost not counted with its own login"
@@ -41,7 +46,7 @@ def totals(result: Result) -> str:
         counted(result.tool_calls, "tool call"),
         counted(result.tokens_used, "token"),
     )
-    return ", ".join((*parts, cost))
+    return ", ".join((*parts, cost)) + uncounted(result)
 
 
 def only_in_code(spec: RunSpec) -> list[str]:

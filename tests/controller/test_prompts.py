@@ -1,12 +1,12 @@
 """What `ctx.call` takes beyond a text: messages, images, a temperature and a listener."""
 
 import threading
-from decimal import Decimal
 
 import pytest
 
 from loopwarden import Controller, Image, UsageError
 from loopwarden.journal import events as ev
+from loopwarden.models import HttpModel, Price
 from loopwarden.testing import ScriptedModel
 from tests.controller.test_calls import Grade
 from tests.support.images import images_in, png
@@ -42,15 +42,23 @@ def test_messages_images_and_a_temperature_reach_the_model(format, tmp_path):
     assert (controller.context.plan, result.cost, result.stop_reason) == ("Six.", server.bill, "max_steps")
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_images_that_the_provider_bills_at_their_dearest_stay_under_the_cap(format):
-    with Provider(lambda seen: "A pixel.", price=(30 if format == "messages" else 3, 15)) as server:
-        model = server.model(format)
-        controller = planning(
-            lambda ctx: ctx.call(model, "Look.", images=[png()] * 2), on_escalate="continue", max_steps=None
-        )
-        result = controller.run()
-    assert result.stop_reason == "budget" and Decimal("0.6") < result.cost == server.bill <= 1
+@pytest.mark.parametrize(
+    ("name", "side"),
+    [
+        ("anthropic:claude-test", 1),
+        ("openai-chat:gpt-4o-mini", 1),
+        ("compatible:x", 1),
+        ("compatible:x", 2001),
+    ],
+)
+def test_images_are_held_at_a_little_more_than_the_provider_bills_at_its_dearest(name, side):
+    with Provider(["A square."]) as server:
+        model, held = HttpModel(name, base_url=server.url, price=Price(1, 2), api_key="none"), []
+        images = [png(side=side)] * 2
+        controller = planning(lambda ctx: ctx.call(model, "Look.", images=images, max_output_tokens=9))
+        controller.on_event(lambda entry: isinstance(entry.event, ev.Held) and held.append(entry.event))
+        assert controller.run().cost == server.bill
+    assert 9000 < server.input_tokens < held[0].amount.tokens < 1.3 * server.input_tokens
 
 
 def test_calls_that_differ_in_any_of_these_do_not_get_each_others_replies(home):
@@ -81,7 +89,7 @@ def test_the_record_shows_the_conversation_and_names_an_image_without_its_bytes(
     controller.run()
     [asked] = controller.context.store.events(controller.run_id, kinds=[ev.Asked.kind])
     assert asked.event.prompt == f"user: Two and two?\n\nassistant: Four.\n\nuser: {image!r}\nAnd two more?"
-    assert repr(image).startswith("[image/png, 100,079 bytes, ") and bytes(image) == png(padding=100_000)
+    assert repr(image).startswith("[image/png, 1×1, ") and bytes(image) == png(padding=100_000)
 
 
 def test_a_reply_is_repaired_after_the_whole_conversation():
@@ -103,13 +111,14 @@ def test_a_reply_is_repaired_after_the_whole_conversation():
         ({"prompt": [{"role": "user", "content": [{"type": "text"}]}]}, "list of texts and Images"),
         ({"temperature": float("nan")}, "from 0 to 2"),
         ({"images": [b"%PDF-1.7"]}, "not a PNG, JPEG, GIF or WebP"),
+        ({"images": [png()[:12]]}, "damaged"),
         ({"images": ["no-such.png"]}, "no-such.png"),
         ({"images": ["https://example.com/a.png"]}, "its bytes or its file's path"),
         ({"images": [png(padding=20 * 2**20)]}, "larger than the limit"),
         ({"images": [png()] * 101}, "the limit is 100"),
         ({"on_text": "print"}, "must be a function"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_bad_arguments_are_refused_before_any_hold(arguments, cause):
     ctx = Controller(1).context

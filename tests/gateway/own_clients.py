@@ -10,6 +10,7 @@ import openai
 
 from loopwarden import Controller, State
 from loopwarden.errors import UnknownRun
+from loopwarden.models import Price
 from tests.gateway.programs import ask
 from tests.support.provider import KEY
 
@@ -74,7 +75,7 @@ def main(url, price, budget, cap, *kinds):
     """It asks a person after its second call, is killed after its fifth, and goes on to the cap."""
     home = os.environ["LOOPWARDEN_HOME"]
     controller = Controller(budget, home=home, run_id="own", on_escalate="continue", cooldown=0)
-    askers = [asker(controller, kind, url, (price, price), int(cap)) for kind in kinds]
+    askers = [asker(controller, kind, url, Price(price, price, price, price), int(cap)) for kind in kinds]
 
     async def execute(ctx):
         for number in range(1000):

@@ -113,10 +113,10 @@ def test_each_sdk_runs_to_the_cap_across_a_question_and_a_kill_and_buys_nothing_
 @pytest.mark.slow
 def test_the_same_holds_against_a_real_server(tmp_path):
     with llama_server(tmp_path) as llama:
-        result, replies = through_a_question_and_a_kill(llama.url, 1000, 1, 8, KINDS)
+        result, replies = through_a_question_and_a_kill(llama.url, 1000, "0.6", 8, KINDS)
         counts = llama.counts(1000)
-    assert len(counts) == replies > 2 * len(KINDS)
-    assert result.cost == Decimal(sum(map(sum, counts))) / 1000 <= 1
+    assert len(counts) == replies > len(KINDS)
+    assert result.cost == Decimal(sum(map(sum, counts))) / 1000 <= Decimal("0.6")
 
 
 @pytest.mark.parametrize("kind", [*KINDS[:-1], pytest.param(KINDS[-1], marks=pytest.mark.slow)])

@@ -4,6 +4,7 @@ from markdown_it import MarkdownIt
 from loopwarden import Agent, Controller, open_store, tool
 from loopwarden.journal.events import Noted
 from loopwarden.outside import CodingAgent
+from loopwarden.report.summary import totals
 from loopwarden.testing import ScriptedModel
 from loopwarden.workspace import Workspace, diff, report
 from tests.support.processes import cli
@@ -145,3 +146,15 @@ def test_a_program_that_called_no_model_is_not_listed_as_one(folder, monkeypatch
 def test_a_raw_float_is_rounded_and_any_other_score_is_shown_as_printed(folder, printed, shown):
     run(folder, ["Done."], score=f"echo {printed}", minimize=True, patience=1)
     assert f"**Best score: {shown}.**" in report(open_store(), "job")
+
+
+def test_a_run_with_no_call_on_record_says_what_its_cost_leaves_out(home):
+    def told(callback):
+        controller = Controller(1, home=home, max_steps=1)
+        controller.on_enter_plan(callback)
+        result = controller.run()
+        texts = report(open_store(home), result.run_id), totals(result)
+        return ["only calls made through the run are counted" in text for text in texts]
+
+    assert told(lambda: "spent unseen") == [True, True]
+    assert told(lambda ctx: ctx.call(ScriptedModel("Free of charge"), "Hello")) == [False, False]

@@ -22,8 +22,10 @@ import argparse
 import asyncio
 import inspect
 import json
+import math
 import re
 import socket
+import struct
 import threading
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -32,6 +34,7 @@ from itertools import accumulate
 from typing import Any
 
 from tests.support import provider_rules
+from tests.support.images import images_in
 from tests.support.provider_formats import FORMATS, Invalid, Output, Turn
 
 SPECS = {"chat": "compatible:test", "responses": "openai-responses:test", "messages": "anthropic:claude-test"}
@@ -43,7 +46,6 @@ KEYS = {"OPENAI_API_KEY": KEY, "ANTHROPIC_API_KEY": KEY}
 _TOKEN = re.compile(rb" ?[g-zG-Z][a-zA-Z]{0,3}| ?[a-fA-F][g-z][a-z]{0,2}|.", re.DOTALL)
 _TOOL_PREAMBLE = 340
 _SCHEMA_PREAMBLE = 200
-_IMAGE = {True: 4784, False: 48_169}  # the dearest that Claude takes, and that gpt-4o-mini does
 
 
 @dataclass(frozen=True)
@@ -224,7 +226,7 @@ class Provider:
             8 + tokens(seen.system) + tools + (_SCHEMA_PREAMBLE + tokens(json.dumps(schema)) if schema else 0)
         )
         sizes = list(accumulate(map(_turn_tokens, seen.messages), initial=frame))
-        sizes[-1] += _IMAGE[seen.format == "messages"] * _images(seen.body)
+        sizes[-1] += sum(_image_tokens(seen.body["model"], image) for image in images_in(seen.body))
         seen.input_tokens = sizes[-1]
         if self._window and seen.input_tokens + (seen.cap or 0) > self._window:
             raise Invalid(
@@ -265,11 +267,12 @@ def _turn_tokens(turn):
     return 5 + tokens(turn.text) + tokens(turn.call_id) + tokens(turn.reasoning) + calls
 
 
-def _images(value):
-    if isinstance(value, dict):
-        shown = value.get("type") in ("image", "input_image", "image_url", "computer_screenshot")
-        return int(shown) or _images([value.get(name) for name in ("messages", "input", "content", "output")])
-    return sum(map(_images, value)) if isinstance(value, list) else 0
+def _image_tokens(model, png):
+    """The dearest for Claude and for gpt-4o-mini. Other models take a token for 16 by 16 pixels."""
+    width, height = struct.unpack(">II", png[16:24])
+    if "claude" in model or model == "gpt-4o-mini":
+        return 4784 if "claude" in model else 48_169
+    return min(48_169, max(6404, math.ceil(height / 16) * (math.ceil(width / 16) + 1)))
 
 
 def _check_pairs(turns):

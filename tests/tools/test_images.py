@@ -49,9 +49,14 @@ def test_images_reach_the_model_in_order_also_after_a_restart(format, home):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_images_that_the_provider_bills_at_their_dearest_stay_under_the_cap(format):
-    with Provider(drawing(200), price=(15 if format == "messages" else 3, 15)) as server:
+    with Provider(drawing(200), price=(15, 15)) as server:
         result = Agent(server.model(format), [draw], budget=1, on_escalate="continue").run("Draw.")
     assert result.stop_reason == "budget" and Decimal("0.5") < result.cost == server.bill <= 1
+
+
+def test_a_local_model_is_shown_several_images_under_the_default_limits():
+    with Provider([[("draw", {"shade": n}) for n in range(4)], "done"], price=(0, 0)) as server:
+        assert Agent(server.model(), [draw]).run("Draw.").content == "done"
 
 
 def test_a_conversation_sheds_its_older_images():

@@ -167,6 +167,7 @@ function sums(run, last, best, policy, pruned, onpick) {
       run.budget && meter(last.spent, last.uncertain, run.budget),
     ],
     Cost: unit !== "usd" && dollars(run.cost),
+    Counted: !(run.cost || run.tokens_used || run.own_login || run.replaying) && "only calls made through the run",
     Uncertain: run.cost_uncertain > 0 && dollars(run.cost_uncertain),
     "Outside the cap": run.cost_outside > 0 && dollars(run.cost_outside),
     "Held now": run.held > 0 && dollars(run.held),
