@@ -203,11 +203,6 @@ class Copy(ABC):
     def _top(self) -> Path | None:
         return outer_top(self.project.root)
 
-    def _make_own_folder(self) -> None:
-        self.own.parent.mkdir(mode=0o700, exist_ok=True)
-        (self.own.parent / ".gitignore").write_text("*\n")
-        self.own.mkdir(exist_ok=True)
-
     async def _begin_work(self) -> None:
         if self.progress.stage is Stage.SETTLED:
             self.note(Busy())

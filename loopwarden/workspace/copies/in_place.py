@@ -18,6 +18,7 @@ from loopwarden.log import log
 from loopwarden.processes import Commands, LayerChange, Ran, View, remove_tree
 from loopwarden.workspace.blocking import blocking
 from loopwarden.workspace.copies.copy import Copy, ScratchView
+from loopwarden.workspace.copies.head_start import make_own_folder
 from loopwarden.workspace.copies.outer import private_around
 from loopwarden.workspace.copies.scratch import InFolder, file_times
 from loopwarden.workspace.progress import Stage
@@ -94,7 +95,7 @@ class InPlace(Copy):
         self._outputs = output_files(self.project.root, self.folder.scan())
         self.exclude(self._outputs)
         if not self._terms.cancelling:
-            self._make_own_folder()
+            make_own_folder(self.own)
             view = self._view() if self._terms.sandboxed else None
             self.commands = Commands(self.project.root, self._terms.options, view, self.opened.path)
 

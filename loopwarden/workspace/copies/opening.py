@@ -16,6 +16,7 @@ from loopwarden.journal import events as ev
 from loopwarden.log import log
 from loopwarden.workspace.copies.copy import Copy, Terms
 from loopwarden.workspace.copies.fork import Origin
+from loopwarden.workspace.copies.head_start import head_start
 from loopwarden.workspace.copies.in_place import InPlace
 from loopwarden.workspace.copies.private import PrivateCopy
 from loopwarden.workspace.copies.secrets import check_hidden
@@ -89,11 +90,13 @@ def _begin(
     _warn_of_dead_run(ctx, snapshots.last_run)
     if options.branch and not origin:  # a run that continues one with that branch gets a number after it
         check_free(Repository(root), options.branch)
-    with turn(snapshots.path, should_stop):
+    with turn(snapshots.path, should_stop), contextlib.ExitStack() as stack:
         snapshots.prepare()
+        if not start.in_place:
+            stack.enter_context(head_start(snapshots, terms.own, should_stop))
         if origin and start.in_place:
             origin.rewind(options.keep, should_stop)  # first, as it may bring back an older .gitignore
-        layout = survey(
+        layout, listing, sizes = survey(
             root,
             start.home,
             start.trusted_files,
@@ -104,13 +107,13 @@ def _begin(
             options.hide,
         )
         rules, folder = layout.rules, (project := Project(layout)).folder()
-        listing = folder.scan(unlock=True)
+        listing = listing or folder.scan(unlock=True)
         if outputs := output_files(root, listing):
             layout.exclude(outputs)
             listing = folder.scan()
         _check_globs(listing, options.protect, options.keep)
         check_hidden(folder, options.read)
-        found, too_large = folder.take(None, should_stop, listing)
+        found, too_large = folder.take(None, should_stop, listing, sizes)
         kept = folder.take_kept()
         snapshots.add_to_list("runs", ctx.run_id)
     tree = origin.starting_from(found, layout) if origin and not start.in_place else found

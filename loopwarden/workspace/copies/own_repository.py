@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shutil
 import zlib
 from collections.abc import Callable, Collection, Set
@@ -19,7 +20,6 @@ from pathlib import Path
 
 from loopwarden.processes import remove_tree
 from loopwarden.workspace.copies.private_objects import private_objects
-from loopwarden.workspace.store.layout import within
 from loopwarden.workspace.store.project import Project
 from loopwarden.workspace.store.repository import Repository
 
@@ -101,10 +101,14 @@ def _make(
     prefix = user.ask("rev-parse", "--show-prefix")
     has_filters = user.ask("config", "--get-regexp", r"^filter\.")
     filtered = user.paths("ls-files", "--", ".", ":(exclude,attr:!filter)") if has_filters else []
-    sparse = (row[2:] for row in user.paths("ls-files", "-t") if row.startswith("S "))
+    sparse = re.findall(r"\0S ([^\0]*)", "\0" + user.ask("ls-files", "-tz"))
     absent = {prefix + path for path in (*private, *sparse, *filtered)}
+    folders = tuple(f"{prefix}{path}/" for path in private if (user.root / path).is_dir())
     tracked = git("ls-files", "-z").split("\0")[:-1]
-    if skipped := [path for path in tracked if within(path, absent) or not path.startswith(prefix)]:
+    skipped = [
+        each for each in tracked if each in absent or each.startswith(folders) or not each.startswith(prefix)
+    ]
+    if skipped:
         git("update-index", "--skip-worktree", "-z", "--stdin", feed=skipped)
     return git
 

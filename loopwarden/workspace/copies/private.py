@@ -18,6 +18,7 @@ from loopwarden.processes.paths import is_folder
 from loopwarden.workspace.blocking import blocking
 from loopwarden.workspace.copies.copy import Copy, ScratchView, Terms
 from loopwarden.workspace.copies.handover import HandOver
+from loopwarden.workspace.copies.head_start import make_own_folder
 from loopwarden.workspace.copies.ignored import Ignored
 from loopwarden.workspace.copies.objections import elsewhere
 from loopwarden.workspace.copies.outer import private_around
@@ -34,7 +35,8 @@ from loopwarden.workspace.store.merging import merge
 from loopwarden.workspace.store.outputs import output_files
 from loopwarden.workspace.store.project import Project, kept_files
 from loopwarden.workspace.store.repository import Repository
-from loopwarden.workspace.store.writing import apply, side_by_side
+from loopwarden.workspace.store.threads import both, side_by_side
+from loopwarden.workspace.store.writing import apply
 
 _RESTARTED = "The machine restarted, and your last changes to the files were lost. Look at them again."
 
@@ -165,20 +167,25 @@ class PrivateCopy(Copy):
         if (found := self._found) is None:
             self.exclude(output_files(root, found := self.project.folder().scan()))
         if is_new := not (self._made.exists() and self.folder.path.is_dir()):
-            self._make(should_stop)
+            if self._found is None:  # else it has had a head start
+                remove_tree(self.own)
+            make_own_folder(self.own)
+        both(lambda: self._fill(should_stop) if is_new else None, lambda: self._make_repository(found))
         if self.layout.excluded and not is_new:  # the copy may have an older file of that name
             self.folder.remove(filter(self.layout.is_excluded, self.folder.scan().ignored))
         if not terms.cancelling:
             with self._ignored.brought_from(found):
-                view = self._view(found) if terms.sandboxed else None
+                view = self._view() if terms.sandboxed else None
                 self.commands = Commands(root, terms.options, view, self.opened.path)
         remove_tree(self._scratches)
         return is_new
 
-    def _make(self, should_stop: ShouldStop) -> None:
-        own, rules, versions = self.own, self.layout.rules, self.progress.versions
-        remove_tree(own)
-        self._make_own_folder()
+    def _make_repository(self, found: Listing) -> None:
+        if self._terms.sandboxed and not self._terms.cancelling:
+            self._git_mounts = own_repository(self.project, self.own / "git", found.private)
+
+    def _fill(self, should_stop: ShouldStop) -> None:
+        rules, versions = self.layout.rules, self.progress.versions
         self.folder.fill(Contents(versions.tree, versions.shared.kept), should_stop)
         for path in [*rules.empty, *rules.modes]:
             with contextlib.suppress(OSError):
@@ -187,10 +194,11 @@ class PrivateCopy(Copy):
                         place.chmod(rules.modes[path])
                     elif path in rules.empty:
                         place.mkdir(parents=True)
+        self.folder.scan()  # the first takes longest, and the repository is still being made
 
-    def _view(self, found: Listing) -> View:
+    def _view(self) -> View:
         root, own, ignored = self.project.root, self.own, self._ignored
-        readable, writable = own_repository(self.project, own / "git", found.private)
+        readable, writable = self._git_mounts
         opened = [Path(each).resolve() for each in self._terms.options.read]
         hidden = hidden_paths(self.project.folder()) if opened else ()
         in_opened = [path for path in hidden if any(map((root / path).is_relative_to, opened))]

@@ -8,14 +8,14 @@ import os
 import shutil
 import stat
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from loopwarden.log import log
 from loopwarden.text import encodable
 from loopwarden.workspace.store.git import ShouldStop, WorkspaceError, check_not_stopped
-from loopwarden.workspace.store.index import Index, Taken
+from loopwarden.workspace.store.index import Index, Paths, Taken
 from loopwarden.workspace.store.layout import Layout
 from loopwarden.workspace.store.listing import Lister, Listing
 from loopwarden.workspace.store.snapshots import EMPTY, Snapshots
@@ -66,23 +66,33 @@ class Folder:
         return found
 
     def take(
-        self, since: str | None, should_stop: ShouldStop | None = None, listing: Listing | None = None
+        self,
+        since: str | None,
+        should_stop: ShouldStop | None = None,
+        listing: Listing | None = None,
+        sizes: Mapping[str, int] | None = None,
     ) -> Taken:
-        """Store the work as it is. Past the limits, what has grown most `since` a snapshot is left out."""
+        """Store the work as it is. Past the limits, what has grown most `since` a snapshot is left out.
+
+        `listing` and `sizes` are what is known from a look that has only just been taken.
+        """
         if not self.path.is_dir():
             raise WorkspaceError(f"the folder {self.path} has gone")
-        listing = listing or self.scan(unlock=True, each_folder=lambda _: check_not_stopped(should_stop))
-        # A --keep file counts as old, so that its folder is never moved away as a new one.
-        return self._work.take(listing.files, since, self._unlock, should_stop, staying=listing.kept)
+
+        def listed() -> Paths:
+            found = listing or self.scan(unlock=True, each_folder=lambda _: check_not_stopped(should_stop))
+            return found.files, found.kept
+
+        return self._work.take(listed, since, self._unlock, should_stop, sizes or {})
 
     def take_kept(self) -> str:
         """Store the `--keep` files, as far as the limits allow."""
         if not self.layout.rules.keep:
             return EMPTY
-        return self._kept().take(self.scan().kept, None, self._unlock, None).tree
+        return self._kept().take(lambda: (self.scan().kept, ()), None, self._unlock, None, {}).tree
 
     def fill(self, contents: Contents, should_stop: ShouldStop) -> None:
-        """Write these snapshots into a folder that has none of their files, as fast as git can."""
+        """Write these snapshots into a folder that is empty or has had a head start, as fast as git can."""
         self.path.mkdir(exist_ok=True)
         self._work.check_out(contents.work, should_stop)
         if contents.kept != EMPTY:

@@ -47,13 +47,14 @@ class Git:
         stream: Iterable[bytes] = (),
         index: Path | None = None,
         work_tree: Path | None = None,
+        borrowing: Path | None = None,
         limit: int | None = None,
         should_stop: ShouldStop | None = None,
     ) -> bytes:
         """The output, of at most `limit` bytes.
 
         The input is `feed`, with `end` after each item. Or it is `stream`, for a command that reads it all
-        before it prints much.
+        before it prints much. It may read the objects in the folder that it is `borrowing`.
         """
         if not self._store.is_dir():
             raise WorkspaceError(f"the snapshots of {self._root} are not on this machine, in {self._store}")
@@ -67,6 +68,7 @@ class Git:
             "GIT_DEFAULT_HASH": "sha1",
             "GIT_DEFAULT_REF_FORMAT": "files",
             **({"GIT_WORK_TREE": str(work_tree)} if work_tree else {}),
+            **({"GIT_ALTERNATE_OBJECT_DIRECTORIES": str(borrowing)} if borrowing else {}),
         }
         settings = (word for each in _SETTINGS for word in ("-c", each))
         with (
@@ -75,6 +77,7 @@ class Git:
                 [program("git", self._root) or "git", *settings, *arguments],
                 cwd=work_tree or self._store,
                 env=env,
+                bufsize=2**16,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,

@@ -11,7 +11,7 @@ import errno
 import os
 import secrets
 import stat
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -20,11 +20,14 @@ from loopwarden.workspace.store.git import BIG_FILE, ShouldStop, check_not_stopp
 from loopwarden.workspace.store.layout import within
 from loopwarden.workspace.store.limits import excess, within_limits
 from loopwarden.workspace.store.snapshots import Snapshots
+from loopwarden.workspace.store.threads import both
 
 PACKED_FROM = 2_000
 """With so many files, a first snapshot is one pack. A stored file for each takes many times as long."""
 
 Unlock = Callable[[str, int], None]
+Paths = tuple[Collection[str], Collection[str]]
+"""The files to store, and others that count as old, so that their folder is never left out as a new one."""
 
 
 class Taken(NamedTuple):
@@ -49,24 +52,28 @@ class Index:
 
     def take(
         self,
-        paths: Collection[str],
+        listed: Callable[[], Paths],
         since: str | None,
         unlock: Unlock,
         should_stop: ShouldStop | None,
-        staying: Collection[str] = (),
+        measured: Mapping[str, int],
     ) -> Taken:
         git = partial(self._git, should_stop=should_stop)
         known, self._known = self._known, None  # after a failure, nothing is known of the index
         if not known:
             self._unlock_index()
+        # Git finds the files that have changed, and we look only at those and at new ones.
+        found, differing = both(
+            listed, lambda: names(git("diff-files", "--name-only", "-z")) if known else []
+        )
+        paths, staying = found
         files, sizes = set(paths), known.sizes if known else {}
         gone = (sizes.keys() if known else set(names(git("ls-files", "-z")))) - files
-        # Git finds the files that have changed, and we look only at those and at new ones.
-        changed = files.difference(sizes)
-        changed |= files.intersection(names(git("diff-files", "--name-only", "-z")) if known else ())
+        changed = files.difference(sizes) | files.intersection(differing)
         for path in gone | changed:
             sizes.pop(path, None)
-        sizes |= self._sizes(changed, unlock, should_stop)
+        sizes |= {path: measured[path] for path in changed.intersection(measured)}
+        sizes |= self._sizes(changed.difference(measured), unlock, should_stop)
         too_large = []
         if not within_limits(sizes):
             too_large = excess(sizes, self._snapshots.file_sizes(since) | dict.fromkeys(staying, 0))
@@ -82,11 +89,19 @@ class Index:
             self._known = _Known(tree, sizes)
         return Taken(tree, too_large)
 
+    def guess(self, tree: str, objects: Path, should_stop: ShouldStop) -> None:
+        """Write a tree of another repository into the empty folder, for `check_out` to correct."""
+        workers = max((os.cpu_count() or 1) - 1, 1)  # the project is being read meanwhile
+        words = ("-c", f"checkout.workers={workers}", "read-tree", "--reset", "-u", tree)
+        self._git(*words, borrowing=objects, should_stop=should_stop)
+
     def check_out(self, tree: str, should_stop: ShouldStop) -> None:
-        self._unlock_index()
-        self._git("read-tree", tree, should_stop=should_stop)
-        self._git("checkout-index", "--all", "--force", "--index", should_stop=should_stop)
-        self._known = _Known(tree, self._snapshots.file_sizes(tree))
+        """The folder must hold nothing but what the index has."""
+        _, sizes = both(
+            lambda: self._git("read-tree", "-m", "-u", tree, should_stop=should_stop),
+            lambda: self._snapshots.file_sizes(tree),
+        )
+        self._known = _Known(tree, sizes)
 
     def _unlock_index(self) -> None:
         """A git that was killed has left its lock."""

@@ -6,14 +6,12 @@ its work from a revert nor bring the user's ignored files within reach of one.
 
 from __future__ import annotations
 
-import itertools
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import get_args
 
-from loopwarden.workspace.store.listing import Kind, Shape
+from loopwarden.workspace.store.listing import Entry, Kind, Shape
 from loopwarden.workspace.store.patterns import Patterns, is_ignored, read_ignore_file
 
 CONFIG = "loopwarden.toml"
@@ -33,6 +31,7 @@ _SECRET_FILE = re.compile(
 _SECRET_FOLDER = re.compile(r"secrets|\.(secrets?|credentials|ssh|aws|gnupg|kube)", re.I)
 _CACHES = re.compile(r"\.\w+_cache|\.hypothesis|__pycache__")
 _ENVIRONMENTS = (".tox", ".nox", ".venv", "node_modules")
+_BATCH = 100
 
 
 @dataclass
@@ -75,7 +74,6 @@ class Layout:
         self._ignores = [(base, Patterns(lines)) for base, lines in rules.ignores]
         self._tracked = {part for path in rules.tracked for part in lineage(path)}
         self._verdicts: dict[tuple[str, bool], bool] = {}
-        self._kinds: dict[tuple[str, Shape], Kind] = {}
         self.excluded: frozenset[str] = frozenset()
         """Files and folders that are no part of the work, whatever the rules say."""
 
@@ -88,17 +86,14 @@ class Layout:
     def exclude(self, paths: Iterable[str]) -> None:
         if new := set(paths) - self.excluded:
             self.excluded |= new
-            self._kinds.clear()
 
     def add_tracked(self, paths: list[str]) -> None:
         self.rules.tracked += paths
-        self._tracked.update(names := {name for path in paths for name in lineage(path)})
-        self._forget(names)
+        self._tracked.update(name for path in paths for name in lineage(path))
 
     def add_private(self, paths: list[str]) -> None:
         self.rules.private_files += paths
         self._private.update(paths)
-        self._forget(paths)
 
     def is_excluded(self, path: str) -> bool:
         return within(path, self.excluded)
@@ -140,6 +135,10 @@ class Layout:
             self._verdicts[path, folder] = verdict
         return verdict
 
+    def found_ignored(self, files: Collection[str]) -> list[str]:
+        """Those that have been found ignored so far. A scan asks that of any protected file that may be."""
+        return [path for (path, _), verdict in self._verdicts.items() if verdict and path in files]
+
     def outermost_ignored(self, path: str, *, folder: bool = False) -> str:
         """The highest folder around `path` that is ignored and holds no tracked file, or else `path`."""
         folders = lineage(path) if folder else lineage(path)[:-1]
@@ -155,15 +154,29 @@ class Layout:
         """Whether it is a cache, or holds installed packages."""
         return is_named_by_tools(folder) or folder in self.rules.environments
 
-    def classify(self, path: str, shape: Shape) -> Kind:
-        """The project and its copy have mostly the same paths, so the answer is remembered."""
-        if (kind := self._kinds.get((path, shape))) is None:
-            kind = self._kinds[path, shape] = self._classify(path, shape)
-        return kind
+    def classify(self, folder: str, entries: list[Entry]) -> list[Kind]:
+        """The kind of each entry of a folder. Most are plain files of the work, which are told in batches."""
+        prefix, kinds = f"{folder}/" if folder else "", list[Kind]()
+        for start in range(0, len(entries), _BATCH):
+            batch = entries[start : start + _BATCH]
+            plain = [name for name, shape in batch if shape == "file" and not name.startswith((".", "__pyc"))]
+            work = set(plain if plain and self._no_rule_names(prefix, plain) else ())
+            kinds += (
+                "files" if name in work else self._classify(prefix + name, shape) for name, shape in batch
+            )
+        return kinds
 
-    def _forget(self, paths: Iterable[str]) -> None:
-        for key in itertools.product(paths, get_args(Shape)):
-            self._kinds.pop(key, None)
+    def _no_rule_names(self, prefix: str, names: list[str]) -> bool:
+        if prefix and (self.ignored(prefix[:-1], folder=True) or self.is_excluded(prefix[:-1])):
+            return False
+        paths, place = [prefix + name for name in names], f"{self.root}/{prefix}"
+        if not (self._private.isdisjoint(paths) and self.excluded.isdisjoint(paths)):
+            return False
+        ignores = ((place[len(base) :], each) for base, each in self._ignores if place.startswith(base))
+        return not any(
+            patterns and patterns.may_match_any([way + name for name in names])
+            for way, patterns in ((prefix, self._keep), (prefix, self._hide), *ignores)
+        )
 
     def _classify(self, path: str, shape: Shape) -> Kind:
         parent, _, name = path.rpartition("/")

@@ -59,7 +59,7 @@ class Lister:
     """Lists one folder at a time. As in git's untracked cache, a folder's times tell whether its names have
     changed. The times are only compared with each other, so a wrong clock does no harm."""
 
-    def __init__(self, root: str, classify: Callable[[str, Shape], Kind]) -> None:
+    def __init__(self, root: str, classify: Callable[[str, list[Entry]], list[Kind]]) -> None:
         self._root, self._classify = root, classify
         self._readings: dict[str, _Reading] = {}
 
@@ -77,7 +77,9 @@ class Lister:
         if last and found == list(known):
             kinds, listing = known, last.listing
         else:
-            kinds = {e: known[e] if e in known else self._classify(prefix + e[0], e[1]) for e in found}
+            new = [each for each in found if each not in known] if known else found
+            kinds = dict(zip(new, self._classify(folder, new), strict=True))
+            kinds = {each: known.get(each) or kinds[each] for each in found} if known else kinds
             listing = Listing(empty=[] if found else [folder])
             for (name, _), kind in kinds.items():
                 getattr(listing, kind).append(prefix + name)

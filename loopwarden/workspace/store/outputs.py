@@ -19,7 +19,16 @@ def output_files(root: Path, listing: Listing) -> list[str]:
     pipes = {_identity(facts) for facts in written if stat.S_ISFIFO(facts.st_mode)}
     written += _written_downstream(pipes)
     files = {_identity(facts) for facts in written if stat.S_ISREG(facts.st_mode)}
-    return [path for path in (listing.visible if files else ()) if _is_among(root, path, files)]
+    endings = tuple(_names_of(files))
+    return [path for path in listing.visible if path.endswith(endings) and _is_among(root, path, files)]
+
+
+def _names_of(files: set[Identity]) -> Iterator[str]:
+    """How their paths end. Only Linux tells, and elsewhere any path could be one."""
+    if files and not os.path.isdir("/proc/self/fd"):
+        yield ""
+    for process in (Path("/proc/self"), *_our_group()) if files else ():
+        yield from (link.name for link, facts, _ in _handles(process) if _identity(facts) in files)
 
 
 def _is_among(root: Path, path: str, files: set[Identity]) -> bool:
@@ -40,15 +49,18 @@ def _written_by_us() -> Iterator[os.stat_result]:
 
 def _written_downstream(pipes: set[Identity]) -> Iterator[os.stat_result]:
     """What the rest of our pipeline writes to. Only Linux tells."""
-    pipeline = [each for each in Path("/proc").glob("[0-9]*") if pipes and _is_in_our_group(int(each.name))]
-    handles = [list(_handles(process)) for process in pipeline]
+    handles = [list(_handles(process)) for process in (_our_group() if pipes else ())]
     while readers := [
-        each for each in handles if any(reads and _identity(facts) in pipes for facts, reads in each)
+        each for each in handles if any(reads and _identity(facts) in pipes for _, facts, reads in each)
     ]:
         handles = [each for each in handles if each not in readers]
-        written = [facts for each in readers for facts, reads in each if not reads]
+        written = [facts for each in readers for _, facts, reads in each if not reads]
         pipes = {_identity(facts) for facts in written if stat.S_ISFIFO(facts.st_mode)}
         yield from written
+
+
+def _our_group() -> list[Path]:
+    return [each for each in Path("/proc").glob("[0-9]*") if _is_in_our_group(int(each.name))]
 
 
 def _is_in_our_group(process: int) -> bool:
@@ -57,12 +69,12 @@ def _is_in_our_group(process: int) -> bool:
     return False
 
 
-def _handles(process: Path) -> Iterator[tuple[os.stat_result, bool]]:
-    """Each open file, and whether it is open for reading."""
+def _handles(process: Path) -> Iterator[tuple[Path, os.stat_result, bool]]:
+    """Each open file's path and facts, and whether it is open for reading."""
     with contextlib.suppress(OSError):
         for link in (process / "fd").iterdir():
             with contextlib.suppress(OSError):
-                yield link.stat(), bool(link.lstat().st_mode & stat.S_IRUSR)
+                yield link.readlink(), link.stat(), bool(link.lstat().st_mode & stat.S_IRUSR)
 
 
 def _identity(facts: os.stat_result) -> Identity:

@@ -31,6 +31,11 @@ class Patterns:
     def match(self, path: str) -> bool:
         return bool(self.verdict(path))
 
+    def may_match_any(self, paths: list[str]) -> bool:
+        """If not, no pattern matches any of them. That is much quicker to find out for many at once."""
+        lines = "\n".join(paths)
+        return bool(self._lines) and (not lines.isascii() or bool(self._may_match(lines.encode())))
+
     @cached_property
     def _may_match(self) -> Callable[[bytes], object]:
         """Most paths match no pattern, which RE2 finds out in one pass."""
@@ -40,7 +45,7 @@ class Patterns:
         options.never_capture, options.log_errors = True, False
         each = (f"(?:{pattern.regex.pattern})" for pattern in self._spec.patterns if pattern.regex)
         with contextlib.suppress(re2.error):
-            search: Callable[[bytes], object] = re2.compile("|".join(each).encode(), options).search
+            search: Callable[[bytes], object] = re2.compile(f"(?m){'|'.join(each)}".encode(), options).search
             return search
         return bool
 

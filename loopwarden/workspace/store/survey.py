@@ -8,6 +8,7 @@ import stat
 import sys
 from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import loopwarden
 from loopwarden.errors import UsageError
@@ -19,6 +20,16 @@ from loopwarden.workspace.store.patterns import Patterns, is_ignored, read_ignor
 from loopwarden.workspace.store.repository import Repository
 
 
+class Survey(NamedTuple):
+    """The rules, and what was seen on the way to them, which spares the first snapshot a second look."""
+
+    layout: Layout
+    listing: Listing | None
+    """None if the last rules to be found would change it."""
+    sizes: dict[str, int]
+    """Those of the files that are plainly readable."""
+
+
 def survey(
     root: Path,
     home: Path,
@@ -28,7 +39,7 @@ def survey(
     protect: Iterable[str] = (),
     work: Collection[str] = (),
     hide: Iterable[str] = (),
-) -> Layout:
+) -> Survey:
     """Read the folder's rules, with those of the repository around it, if there is one.
 
     `trusted` are files that run outside the sandbox, and `private` ones hold secrets. Those of `work`
@@ -51,14 +62,17 @@ def survey(
     rules.fixed = _inside(root, fixed)
     rules.environments = _inside(root, [Path(sys.prefix).resolve()])
     layout = Layout(root, rules, home, protect)
-    found = _walk(layout)
+    sizes: dict[str, int] = {}
+    found = _walk(layout, sizes)
+    before = len(rules.tracked), len(rules.private_files)
     # Only now is it known what we would leave out ourselves, as a cache or an environment.
-    layout.add_tracked(sorted(filter(layout.ignored, tracked)))
-    untracked = (path for path in found.visible if path not in tracked and path not in work)
+    unsure = tracked.difference(found.files).union(layout.found_ignored(tracked))
+    layout.add_tracked(sorted(filter(layout.ignored, unsure)))
+    untracked = sorted(set(found.visible).difference(tracked, work))
     links = (path for path in found.private if (root / path).is_symlink() and not layout.hidden(path))
     targets = (Path(os.path.realpath(root / path)) for path in links)
     layout.add_private([*filter(holds_secrets, untracked), *_inside(root, targets)])
-    return layout
+    return Survey(layout, None if (len(rules.tracked), len(rules.private_files)) != before else found, sizes)
 
 
 def _outer_ignores(repository: Repository, top: Path, exclude: Path) -> list[tuple[str, list[str]]]:
@@ -74,44 +88,48 @@ def _outer_ignores(repository: Repository, top: Path, exclude: Path) -> list[tup
     return [(base, lines) for base, lines in outer if lines]
 
 
-def _walk(layout: Layout) -> Listing:
+def _walk(layout: Layout, sizes: dict[str, int]) -> Listing:
     """Add to the rules what a walk finds: ignore files, environments, empty folders and private modes."""
-    rules, found, size = layout.rules, Listing(folders=[""]), 0
+    rules, found, size, root = layout.rules, Listing(folders=[""]), 0, str(layout.root)
     while found.folders:
         folder, counted = found.folders.pop(), len(found.files)
         with contextlib.suppress(OSError):  # it has just gone, or is not ours to read
-            _note_mode(layout, folder)
-            prefix = f"{folder}/" if folder else ""
-            inside = {prefix + name: shape for name, shape in entries(layout.root / folder)}
-            rules.empty += [] if inside else [folder]
+            _note_modes(layout, [folder], {})
+            prefix, inside = f"{folder}/" if folder else "", entries(f"{root}/{folder}")
+            found.empty += [] if inside else [folder]
             rules.environments += (
-                path
-                for path, shape in inside.items()
-                if shape != "file" and os.path.exists(f"{layout.root}/{path}/pyvenv.cfg")
+                prefix + name
+                for name, shape in inside
+                if shape != "file" and os.path.exists(f"{root}/{prefix}{name}/pyvenv.cfg")
             )
-            if f"{prefix}.gitignore" in inside:
+            if ".gitignore" in dict(inside):
                 layout.add_ignore_file(folder)
-            for path, shape in inside.items():
-                getattr(found, layout.classify(path, shape)).append(path)
-            size += sum(_note_mode(layout, path) for path in found.files[counted:])
+            for (name, _), kind in zip(inside, layout.classify(folder, inside), strict=True):
+                getattr(found, kind).append(prefix + name)
+            size += _note_modes(layout, found.files[counted:], sizes)
         if len(found.files) > MOST_FILES or size > MOST_BYTES:
             raise UsageError(
                 f"{layout.root} is too large to snapshot: {LIMITS}; "
                 "name what is not the work in its .gitignore"
             )
+    rules.empty = list(found.empty)
     return found
 
 
-def _note_mode(layout: Layout, path: str) -> int:
-    """Returns its size."""
-    try:
-        facts = os.lstat(f"{layout.root}/{path}")
-    except OSError:
-        return 0
-    read_only_folder = stat.S_ISDIR(facts.st_mode) and not facts.st_mode & stat.S_IWUSR
-    if read_only_folder or not facts.st_mode & stat.S_IROTH:
-        layout.rules.modes[encodable(path)] = stat.S_IMODE(facts.st_mode)
-    return facts.st_size
+def _note_modes(layout: Layout, paths: list[str], sizes: dict[str, int]) -> int:
+    """Returns their total size."""
+    total, root, user = 0, str(layout.root), os.geteuid()
+    for path in paths:
+        try:
+            facts = os.lstat(f"{root}/{path}")
+        except OSError:
+            continue
+        total, mode = total + facts.st_size, facts.st_mode
+        if not mode & stat.S_IROTH or (not mode & stat.S_IWUSR and stat.S_ISDIR(mode)):
+            layout.rules.modes[encodable(path)] = stat.S_IMODE(mode)
+        if mode & stat.S_IRUSR and facts.st_uid == user:
+            sizes[path] = facts.st_size
+    return total
 
 
 def _inside(root: Path, paths: Iterable[Path]) -> list[str]:

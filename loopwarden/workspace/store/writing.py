@@ -11,21 +11,17 @@ import hashlib
 import os
 import shutil
 import stat
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import TypeVar
 
 from loopwarden.text import encodable
 from loopwarden.workspace.store.folder import Folder
 from loopwarden.workspace.store.layout import PARTIAL, lineage
 from loopwarden.workspace.store.replacing import remove_if, replace_if
 from loopwarden.workspace.store.snapshots import Change
-
-T = TypeVar("T")
+from loopwarden.workspace.store.threads import side_by_side
 
 _BATCH = 64
-_THREADS = 16
 _SMALL_BYTES = 2**16
 
 
@@ -170,7 +166,7 @@ def _install(folder: Folder, changes: list[Change]) -> Iterator[str]:
                     shutil.copyfileobj(original, copy)
                 copy.flush()
                 handles.append(copy.fileno())
-            _sync(handles)
+            side_by_side(os.fsync, handles)
         for change, draft, place in zip(changes, drafts, places, strict=True):
             if replace_if(draft, place, partial(_is_blob, change.old_blob)):
                 yield change.path
@@ -178,30 +174,6 @@ def _install(folder: Folder, changes: list[Change]) -> Iterator[str]:
         for draft in drafts:
             with contextlib.suppress(OSError):
                 os.unlink(draft)
-
-
-def _sync(handles: list[int]) -> None:
-    side_by_side(os.fsync, handles)
-
-
-def side_by_side(function: Callable[[T], object], items: Sequence[T]) -> None:
-    """For calls that mostly wait for the disk. An executor would refuse once the main thread has ended."""
-    errors: list[OSError] = []
-
-    def work(share: Sequence[T]) -> None:
-        try:
-            for item in share:
-                function(item)
-        except OSError as error:
-            errors.append(error)
-
-    threads = [threading.Thread(target=work, args=[items[n::_THREADS]]) for n in range(len(items))[:_THREADS]]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    if errors:
-        raise errors[0]
 
 
 def _mode(folder: Folder, path: str, stored: int) -> int:

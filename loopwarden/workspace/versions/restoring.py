@@ -139,7 +139,7 @@ def _all_but(paths: Collection[str], snapshots: Snapshots, now: str, wanted: str
 def _ignored_since(history: History, layout: Layout, now: str) -> set[str]:
     """The files that the user has added since the run and now ignores, and that no version of it has."""
     try:
-        today = survey(layout.root, layout.home, ())
+        today = survey(layout.root, layout.home, ()).layout
     except UsageError:  # under today's rules the folder is too large
         return set()
     changes = history.snapshots.changes
