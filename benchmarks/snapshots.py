@@ -44,23 +44,28 @@ def large_project(folder):
         git(folder, *words.split())
 
 
+def clocks():
+    """Wall time, and CPU time with that of all child processes."""
+    return time.perf_counter(), sum(os.times()[:4])
+
+
 def timed(function, *arguments):
     os.sync()
-    start = time.perf_counter()
-    return (function(*arguments) or time.perf_counter()) - start
+    start = clocks()
+    return [end - begin for begin, end in zip(start, function(*arguments) or clocks(), strict=True)]
 
 
 def first_model_call(folder, home):
     """The time at which it is made. By then the copy exists, and the check has run once in the sandbox."""
     marks = []
-    model = ScriptedModel([lambda request: marks.append(time.perf_counter()) or "Done."])
+    model = ScriptedModel([lambda request: marks.append(clocks()) or "Done."])
     job = Workspace(folder, until="test -f data/999")
     assert not Agent(model, extensions=[job], home=home).run("Do nothing.").degraded
     return marks[0]
 
 
 def start_seconds(scratch):
-    """The medians of three rounds. A first run has no snapshot store yet, and a later one has."""
+    """The medians of five rounds. A first run has no snapshot store yet, and a later one has."""
     large_project(folder := scratch / "work")
     rounds = [
         {
@@ -68,9 +73,13 @@ def start_seconds(scratch):
             "a first run": timed(first_model_call, folder, scratch / f"home{number}"),
             "a later run": timed(first_model_call, folder, scratch / f"home{number}"),
         }
-        for number in range(3)
+        for number in range(5)
     ]
-    return {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
+    return {
+        f"{name}, {clock}": statistics.median(each[name][at] for each in rounds)
+        for at, clock in enumerate(("wall", "CPU"))
+        for name in rounds[0]
+    }
 
 
 def attempt_cpu_seconds(scratch, files, each):
@@ -107,7 +116,7 @@ def revert_seconds(scratch, files):
 
 
 CASES = {
-    "start": ("Wall time to start, 50,000 files and 1 GB ignored", start_seconds),
+    "start": ("Time to start, 50,000 files and 1 GB ignored", start_seconds),
     "attempt": ("CPU an attempt, 50,000 files, 20 to a folder", attempt_cpu_seconds, 50_000, 20),
     "flat": ("CPU an attempt, 50,000 files in one folder", attempt_cpu_seconds, 50_000, 50_000),
     "small": ("CPU an attempt, 500 files", attempt_cpu_seconds, 500, 20),
@@ -121,4 +130,4 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as scratch:
             found = measure(Path(scratch), *arguments)
         for part, seconds in found.items() if isinstance(found, dict) else [("", found)]:
-            print(f"{title:52}{part:18}{seconds:.2f} s", flush=True)
+            print(f"{title:52}{part:24}{seconds:.2f} s", flush=True)

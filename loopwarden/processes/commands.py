@@ -116,6 +116,11 @@ class Commands:
         with self._turn():
             return sorted(self._sandbox.changes(copied, others)) if self._sandbox else []
 
+    def altered(self) -> list[Path]:
+        """See `Sandbox.altered`."""
+        with self._turn():
+            return self._sandbox.altered() if self._sandbox else []
+
     def lacks(self, command: str, ran: Ran) -> list[withheld.Lack]:
         """What this failed command seems to have lacked, each with the flag that would give it."""
         settings, output = self._settings, f"{ran.output}\n{ran.errors}"
@@ -154,6 +159,11 @@ class Commands:
                 locks=locks,
             )
             remark = space.recover() if space else ""
+            emptied = sandbox.drop_emptied() if sandbox else []
+        if emptied and status and not remark:  # as `rm -rf dist && make` does, at the overlay's own folder
+            if check:
+                return self._run(launch, stop, timeout, apart=apart, check=True)
+            remark = f"If it could not remove {emptied[0]}, run it again. That folder can now be removed."
         if status is None and not (remark or stop.is_set()):
             remark = f"It was stopped at its time limit of {show_seconds(timeout)}."
         return Ran(status, output, "".join(errors), remark)

@@ -64,11 +64,16 @@ class Layers:
         self.ways: dict[Layer, Way] = {}
         large = []
         for layer in layers:
+            if self._mark_of_emptied(layer).exists():
+                self.ways[layer] = Way.COPY
+                continue
             # A copy stays one, since what the run has removed from it would come back in an overlay.
             was_copied = self._list_of_copied(layer).exists()
-            if not (_is_real_folder(layer.upper) if was_copied else _make_upper(layer)):
+            if was_copied and not _is_real_folder(layer.upper):
+                self.ways[layer] = Way.COPY
+            elif not (was_copied or _make_upper(layer)):
                 continue
-            if was_copied or self._is_small(layer):
+            elif was_copied or self._is_small(layer):
                 self._copy(layer)
             else:
                 large.append(layer)
@@ -102,6 +107,29 @@ class Layers:
                     if entry.is_file(follow_symlinks=False) and place.is_file() and real(place) == place:
                         mounts[place] = Mount("bind", Path(entry))
         return mounts
+
+    def drop_emptied(self) -> list[Path]:
+        """An overlay cannot be removed. Once it has been emptied it shows nothing, so it becomes a folder."""
+        dropped = []
+        for layer in [layer for layer, way in self.ways.items() if way is Way.OVERLAY]:
+            with contextlib.suppress(OSError):
+                if not (_is_real_folder(layer.upper) and (names := os.listdir(layer.upper))):
+                    continue
+                marks = [layer.upper / name for name in names]
+                is_blank = all(stat.S_ISCHR(mark.lstat().st_mode) for mark in marks)
+                if is_blank and set(os.listdir(layer.folder)).issubset(names):
+                    self._mark_of_emptied(layer).touch()
+                    self.ways[layer] = Way.COPY
+                    dropped.append(layer.folder)
+                    for mark in marks:
+                        mark.unlink()
+        return dropped
+
+    def emptied(self) -> list[Path]:
+        return [layer.folder for layer in self.ways if self._mark_of_emptied(layer).exists()]
+
+    def _mark_of_emptied(self, layer: Layer) -> Path:
+        return self._own(layer).with_suffix(".emptied")
 
     def _own(self, layer: Layer) -> Path:
         return self._state / name_for(layer.folder)

@@ -32,9 +32,15 @@ def outer_mounts(top: Path, project: Path, own: Path, hidden: Collection[Path]) 
     own.mkdir(exist_ok=True)
     for lock in filter(Path.is_file, _above(top, project, _LOCKS)):
         if not (copy := own / name_for(lock)).exists():
-            shutil.copyfile(lock, copy)
+            shutil.copyfile(lock, as_given(copy))
+            shutil.copyfile(as_given(copy), copy)
         mounts[lock] = Mount("bind", copy)
     return mounts
+
+
+def as_given(lock: Path) -> Path:
+    """Where the first version of the run's own lock file is."""
+    return lock.with_suffix(".given")
 
 
 def _above(top: Path, project: Path, names: Collection[str]) -> Iterator[Path]:

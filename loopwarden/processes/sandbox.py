@@ -19,7 +19,7 @@ from loopwarden.processes.bubblewrap import Mount
 from loopwarden.processes.changes import LayerChange, Place, changes
 from loopwarden.processes.layers import MOST_OF_A_CACHE, MOST_OF_A_PROJECT, NOTHING, Layer, Layers, Way
 from loopwarden.processes.mounts import Mounts
-from loopwarden.processes.outer import installed_folders, outer_mounts
+from loopwarden.processes.outer import as_given, installed_folders, outer_mounts
 from loopwarden.processes.paths import links_on_the_way, name_for, real, shell, steps
 from loopwarden.processes.ports import forwarding, relay
 from loopwarden.processes.scratch import Scratch
@@ -89,21 +89,26 @@ class Sandbox:
             return False
         return not ((source := mounts.source(path)) and os.path.lexists(source))
 
-    def changes(self, copied: Collection[str], others: Collection[str]) -> Iterator[LayerChange]:
+    def drop_emptied(self) -> list[Path]:
+        return self._layers.drop_emptied()
+
+    def altered(self) -> list[Path]:
+        """What the run has changed that leaves no file in its copy: emptied layers, and paths around it."""
+        project, top = self._project, self._view.top or self._project
+        emptied = [folder for folder in self._layers.emptied() if folder.is_relative_to(project)]
+        around = [
+            place for place in self._tops((), ()) if top in place.parents and project not in place.parents
+        ]
+        return [*emptied, *(place for place in around if any(self.changes((), (), only=place)))]
+
+    def changes(
+        self, copied: Collection[str], others: Collection[str], only: Path | None = None
+    ) -> Iterator[LayerChange]:
         """What differs in the layers, in the home and in these paths of the copy.
 
         The `copied` files were the project's. The `others` began empty, or were not there.
         """
-        mounts, project = self._mounts(Access(), self.tmp(check=True)), self._project
-        tops = {project / name: Place(project / name, self._copy / name, None) for name in others}
-        tops |= {project / name: Place(project / name, self._copy / name, project / name) for name in copied}
-        for place, mount in self._lasting.items():
-            if mount.kind == "bind" and mount.source and place not in (project, real(_TMP)):
-                tops[place] = Place(place, mount.source, place if mount.source.is_file() else None)
-        tops |= {place: Place(place, self._own(place), spare) for place, spare in self._given.items()}
-        for layer, way in self._layers.ways.items():
-            original = None if way is Way.EMPTY else layer.folder
-            tops[layer.folder] = Place(layer.folder, layer.upper, original, way is not Way.COPY)
+        mounts, tops = self._mounts(Access(), self.tmp(check=True)), self._tops(copied, others)
 
         def is_apart(place: Place) -> bool:
             mount = mounts.get(place.seen_at)
@@ -111,9 +116,24 @@ class Sandbox:
             return is_covered or place.seen_at in tops or place.seen_at in self._hidden
 
         since = (self._state / "copied").stat().st_mtime_ns
-        for top in tops.values():
+        for top in [tops[only]] if only else tops.values():
             own = top.own if top.own and real(top.own.parent) == top.own.parent else None
-            yield from changes(top._replace(own=own), project, is_apart, since)
+            yield from changes(top._replace(own=own), self._project, is_apart, since)
+
+    def _tops(self, copied: Collection[str], others: Collection[str]) -> dict[Path, Place]:
+        project = self._project
+        tops = {project / name: Place(project / name, self._copy / name, None) for name in others}
+        tops |= {project / name: Place(project / name, self._copy / name, project / name) for name in copied}
+        for place, mount in self._lasting.items():
+            if mount.kind == "bind" and mount.source and place not in (project, real(_TMP)):
+                tops[place] = Place(
+                    place, mount.source, as_given(mount.source) if mount.source.is_file() else None
+                )
+        tops |= {place: Place(place, self._own(place), spare) for place, spare in self._given.items()}
+        for layer, way in self._layers.ways.items():
+            original = None if way is Way.EMPTY else layer.folder
+            tops[layer.folder] = Place(layer.folder, layer.upper, original, way is not Way.COPY)
+        return tops
 
     def tmp(self, *, check: bool) -> Path:
         folder = self._state / ("tmp-of-check" if check else "tmp")

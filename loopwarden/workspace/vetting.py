@@ -66,6 +66,6 @@ def check_commands(
         logging.WARNING, "no_sandbox", note=f"commands and the model's code run with your rights, since {why}"
     )
     if home.is_relative_to(root):
-        note = "a command such as `git clean -x` would delete the snapshots; give a --home outside it"
+        note = "a command such as `git clean -x` would delete the journal; give a --home outside it"
         log(logging.WARNING, "home_in_workspace", note=note)
     return False

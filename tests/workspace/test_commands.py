@@ -137,4 +137,4 @@ def test_the_command_imports_no_module_from_the_folder_that_it_is_run_in(folder)
 
 def test_without_a_sandbox_a_home_within_reach_of_git_clean_is_warned_of(folder, caplog):
     run(folder, ["done"], {"home": folder / ".loopwarden"}, shell=True, sandbox="off")
-    assert "would delete the snapshots" in caplog.text
+    assert "would delete the journal" in caplog.text

@@ -26,6 +26,7 @@ from loopwarden.workspace.progress import Progress, Stage
 from loopwarden.workspace.record import Author, Busy, Changed, Excluded, Note, noted
 from loopwarden.workspace.store.folder import Folder
 from loopwarden.workspace.store.git import ShouldStop, WorkspaceError
+from loopwarden.workspace.store.index import Taken
 from loopwarden.workspace.store.layout import within
 from loopwarden.workspace.store.limits import LIMITS
 from loopwarden.workspace.store.merging import merge
@@ -215,9 +216,12 @@ class Copy(ABC):
     async def _cancellable(self, function: Callable[[ShouldStop], T]) -> T:
         return await cancellable(self._ctx, function, unhurried=self._terms.cancelling)
 
+    def _take(self, since: str, should_stop: ShouldStop) -> Taken:
+        return self.folder.take(since, should_stop)
+
     def _snapshot(self, by: Author, should_stop: ShouldStop) -> list[Change]:
         versions = self.progress.versions
-        now, too_large = self.folder.take(before := versions.tree, should_stop)
+        now, too_large = self._take(before := versions.tree, should_stop)
         undoing = self._set_aside(too_large, before, now) if too_large else None
         if undoing or now != before or self.progress.stage is Stage.WORKING:
             self.note(Changed(now, by))

@@ -144,4 +144,8 @@ class HandOver:
 
 
 def _conflicting(delivery: Delivery) -> str:
-    return f"the work conflicts with your edits to {listed(delivery.conflicts)}"
+    edited = [path for path in delivery.conflicts if path not in delivery.blocked]
+    blocked = [path for path in delivery.conflicts if path in delivery.blocked]
+    causes = [f"conflicts with your edits to {listed(edited)}"] if edited else []
+    causes += [f"needs the place of your ignored or private files at {listed(blocked)}"] if blocked else []
+    return f"the work {', and '.join(causes)}"

@@ -12,6 +12,7 @@ import os
 import stat
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from loopwarden.log import log
@@ -21,6 +22,7 @@ from loopwarden.workspace.copies.copy import Copy, ScratchView
 from loopwarden.workspace.copies.head_start import make_own_folder
 from loopwarden.workspace.copies.outer import private_around
 from loopwarden.workspace.copies.scratch import InFolder, file_times
+from loopwarden.workspace.copies.spares import Spares
 from loopwarden.workspace.progress import Stage
 from loopwarden.workspace.record import Changed, Delivered, Undone
 from loopwarden.workspace.store.git import ShouldStop
@@ -34,7 +36,7 @@ _MOST_NAMED = 100
 
 class InPlace(Copy):
     async def open(self) -> None:
-        await blocking(self._prepare)
+        await self._cancellable(self._prepare)
         await self._swap_back()
         await self._finish_move()
         ours = self.opened.part_of or self._ctx.run_id
@@ -51,10 +53,13 @@ class InPlace(Copy):
         text = "The run worked in the folder itself."
         if self.progress.has_undone:
             text += " The report names the changes that it undid, in case any were yours."
+        if changed := await blocking(self._spares.settle):
+            text += f" Ignored files were changed or removed: {listed(changed)}."
+            text += f" Until you prune, the earlier ones are in {self._spares.place}."
         self.note(Delivered(text, self.progress.result, self.opened.kept))
 
     def clear(self) -> None:
-        remove_tree(self.own)
+        remove_tree(self.own / "layers" if self._spares.place.exists() else self.own)
 
     @contextlib.asynccontextmanager
     async def scratch(
@@ -91,11 +96,15 @@ class InPlace(Copy):
             self.note(Undone(versions.tree, paths[:_MOST_NAMED], progress.strayed))
         await super().move(done)
 
-    def _prepare(self) -> None:
+    def _prepare(self, should_stop: ShouldStop) -> None:
         self._outputs = output_files(self.project.root, self.folder.scan())
         self.exclude(self._outputs)
         if not self._terms.cancelling:
             make_own_folder(self.own)
+            for folder in (self.own, self.snapshots.path):
+                if folder.is_relative_to(self.project.root):  # `git clean` passes over a repository
+                    (folder / ".git").write_text(f"gitdir: {self.snapshots.path}\n")
+            self._spares.make(should_stop)
             view = self._view() if self._terms.sandboxed else None
             self.commands = Commands(self.project.root, self._terms.options, view, self.opened.path)
 
@@ -148,6 +157,10 @@ class InPlace(Copy):
             await self._ctx.commit()
         await blocking(write, self.folder, now, wanted)
         (snapshots.path / self._swap_list).unlink()
+
+    @cached_property
+    def _spares(self) -> Spares:
+        return Spares(self.folder, self.own / "spares")
 
     @property
     def _swap_list(self) -> str:

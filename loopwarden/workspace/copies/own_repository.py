@@ -18,10 +18,13 @@ from collections.abc import Callable, Collection, Set
 from functools import partial
 from pathlib import Path
 
+from loopwarden.errors import UsageError
 from loopwarden.processes import remove_tree
+from loopwarden.processes.paths import name_for
 from loopwarden.workspace.copies.private_objects import private_objects
 from loopwarden.workspace.store.project import Project
 from loopwarden.workspace.store.repository import Repository
+from loopwarden.workspace.store.threads import side_by_side
 
 _SHOWN_AT = Path("/run/loopwarden/repository")
 _SETTINGS = {
@@ -37,22 +40,48 @@ Mounts = dict[Path, Path]
 Git = Callable[..., str]
 
 
-def own_repository(project: Project, folder: Path, private: Collection[str]) -> tuple[Mounts, Mounts]:
-    """Make it in `folder`, unless it is there. Returns the read-only and the writable mounts that show it."""
-    user, root, head = Repository(project.root), project.root, project.layout.rules.head
+def own_repositories(project: Project, own: Path, private: Collection[str]) -> tuple[Mounts, Mounts]:
+    """Make the project's, and one for each repository in it, such as a submodule, unless they are there.
+
+    Returns the read-only and the writable mounts that show them.
+    """
+    readable, writable = _own_repository(project, "", own / "git", private)
+
+    def add(path: str) -> None:
+        inside = [each.removeprefix(path) for each in private if each.startswith(path)]
+        with contextlib.suppress(UsageError):  # git refuses it, so the user cannot use it either
+            if Repository(project.root / path).top() == project.root / path:
+                mounts = _own_repository(project, path, own / f"git-{name_for(Path(path))}", inside)
+                readable.update(mounts[0])
+                writable.update(mounts[1])
+
+    side_by_side(add, [path.removesuffix(".git") for path in private if path.endswith("/.git")])
+    return readable, writable
+
+
+def _own_repository(
+    project: Project, path: str, folder: Path, private: Collection[str]
+) -> tuple[Mounts, Mounts]:
+    """`path` leads from the project to the user's repository. It is empty, or ends in a slash."""
+    user = Repository(root := project.root / path)
+    head = user.commit_named("HEAD") if path else project.layout.rules.head
     if (top := user.top()) is None or user.ignores_the_folder():
         return {}, {}
     lenders = [
         row.partition(": ")[2] for row in user.ask("count-objects", "-v").splitlines() if "alternate:" in row
     ]
     sources = [user.place("objects"), *(root / each for each in lenders)]
-    borrowed = {_SHOWN_AT / f"objects-{number}": source for number, source in enumerate(sources)}
-    borrows_none = folder.with_name("git-borrows-none")  # outside it, where no command can change it
+    borrowed = {
+        _SHOWN_AT / f"{folder.name}-objects-{number}": source for number, source in enumerate(sources)
+    }
+    borrows_none = folder.with_name(
+        f"{folder.name}-borrows-none"
+    )  # outside it, where no command can change it
     if not folder.exists():
         remove_tree(draft := folder.with_suffix(".new"))
         git = _make(user, top, head, draft, sources, private)
         # The user may commit a hidden file while the run is live.
-        if (secret := private_objects(project, private)) or project.layout.rules.hide:
+        if (secret := private_objects(project, path, private)) or project.layout.rules.hide:
             _pack_without(git, draft, secret)
             borrows_none.touch()
         alternates = "" if borrows_none.exists() else "".join(f"{place}\n" for place in borrowed)
@@ -82,6 +111,8 @@ def _make(
     for name, default in _SETTINGS.items():
         if value := user.ask("config", name) or default:
             git("config", name, value)
+    for name in re.findall(r"^(submodule\..*)\.url$", user.ask("config", "--name-only", "--list"), re.M):
+        git("config", f"{name}.active", "true")
     (folder / "info").mkdir(exist_ok=True)
     for name in ("info/exclude", "shallow"):
         with contextlib.suppress(FileNotFoundError):

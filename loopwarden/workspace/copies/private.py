@@ -22,13 +22,15 @@ from loopwarden.workspace.copies.head_start import make_own_folder
 from loopwarden.workspace.copies.ignored import Ignored
 from loopwarden.workspace.copies.objections import elsewhere
 from loopwarden.workspace.copies.outer import private_around
-from loopwarden.workspace.copies.own_repository import own_repository
+from loopwarden.workspace.copies.own_repository import own_repositories
 from loopwarden.workspace.copies.scratch import Diverted
 from loopwarden.workspace.copies.secrets import hidden_paths
+from loopwarden.workspace.copies.unignored import unignored
 from loopwarden.workspace.progress import Progress, Stage
 from loopwarden.workspace.record import Changed, Delivered
 from loopwarden.workspace.store.folder import Contents, Folder
 from loopwarden.workspace.store.git import ShouldStop
+from loopwarden.workspace.store.index import Taken
 from loopwarden.workspace.store.layout import CONFIG, holds_secrets, within
 from loopwarden.workspace.store.listing import Listing
 from loopwarden.workspace.store.merging import merge
@@ -154,11 +156,22 @@ class PrivateCopy(Copy):
                     shutil.copy(source, fresh, follow_symlinks=False)
         return {root / path: source for path, source in found.items()}
 
+    def _take(self, since: str, should_stop: ShouldStop) -> Taken:
+        taken = self.folder.take(since, should_stop)
+        if not (new := unignored(self.folder, self.opened.tree, taken.tree)):
+            return taken
+        self.layout.adopt(new)
+        return self.folder.take(since, should_stop)
+
     def _private_now(self) -> Iterable[str | Path]:
         return [*self._secrets.under(self._ignored.layers), *private_around(self._top, self.project.root)]
 
     async def _deliver(self, result: Contents) -> None:
         ignored = await blocking(self._ignored.changed)
+        if hasattr(self, "commands"):
+            ignored += (
+                os.path.relpath(each, self.project.root) for each in await blocking(self.commands.altered)
+            )
         await HandOver(self._ctx, self, result, ignored).make()
 
     def _prepare(self, should_stop: ShouldStop) -> bool:
@@ -182,7 +195,7 @@ class PrivateCopy(Copy):
 
     def _make_repository(self, found: Listing) -> None:
         if self._terms.sandboxed and not self._terms.cancelling:
-            self._git_mounts = own_repository(self.project, self.own / "git", found.private)
+            self._git_mounts = own_repositories(self.project, self.own, found.private)
 
     def _fill(self, should_stop: ShouldStop) -> None:
         rules, versions = self.layout.rules, self.progress.versions

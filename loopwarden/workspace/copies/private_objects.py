@@ -12,7 +12,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from loopwarden.processes.paths import entries_under
+from loopwarden.processes.paths import entries_under, name_for
 from loopwarden.workspace.store.git import WorkspaceError
 from loopwarden.workspace.store.layout import Layout, is_never_shown, within
 from loopwarden.workspace.store.project import Project
@@ -25,9 +25,12 @@ Versions = dict[str, set[str]]
 """Each path from the repository's top, with the ids of its contents."""
 
 
-def private_objects(project: Project, private: Collection[str]) -> set[str]:
-    """`private` are the paths that are so now. One that has gone is judged by its name."""
-    user, layout = Repository(project.root), project.layout
+def private_objects(project: Project, inner: str, private: Collection[str]) -> set[str]:
+    """`inner` leads from the project to a repository in it, or is empty.
+
+    `private` are the paths from there that are so now. One that has gone is judged by its name.
+    """
+    user, layout = Repository(project.root / inner), project.layout
     prefix, now = user.ask("rev-parse", "--show-prefix"), set(private)
     tops, top = tuple(prefix + path for path in now), user.top()
     rows = user.paths("ls-files", "--full-name", "--stage", "--", ":/")
@@ -36,14 +39,14 @@ def private_objects(project: Project, private: Collection[str]) -> set[str]:
     def is_private(path: str) -> bool:
         if path.startswith(tops) and within(path.removeprefix(prefix), now):
             return True
-        if layout.rules.hide and path.startswith(prefix) and layout.hidden(path.removeprefix(prefix)):
+        if layout.rules.hide and path.startswith(prefix) and layout.hidden(inner + path.removeprefix(prefix)):
             return True
         return path not in tracked and is_never_shown(path)
 
     def is_public(path: str) -> bool:
         return path in tracked and not is_private(path) and os.path.lexists(f"{top}/{path}")
 
-    contents = _blobs(user, _contents(user, layout, now))
+    contents = _blobs(user, _contents(layout, user, [inner + path for path in now]))
 
     def suspects(versions: Versions) -> Versions:
         """A private file may have had another name before."""
@@ -51,7 +54,7 @@ def private_objects(project: Project, private: Collection[str]) -> set[str]:
         ids = _blobs(user, contents.union(*(versions[path] for path in named)))
         return {path: each for path, each in versions.items() if path in named or not ids.isdisjoint(each)}
 
-    found = _in_history(project, [sorted(now), sorted(contents), layout.rules.hide], suspects)
+    found = _in_history(project, user, [sorted(now), sorted(contents), layout.rules.hide], suspects)
     secret = contents.union(*(ids for path, ids in found.items() if not is_public(path)))
     if secret:  # a .env is often a plain copy of .env.example
         secret -= {
@@ -62,9 +65,11 @@ def private_objects(project: Project, private: Collection[str]) -> set[str]:
     return _blobs(user, secret)
 
 
-def _in_history(project: Project, question: object, choose: Callable[[Versions], Versions]) -> Versions:
+def _in_history(
+    project: Project, user: Repository, question: object, choose: Callable[[Versions], Versions]
+) -> Versions:
     """The chosen part of the history. An earlier answer to the same `question` is built on."""
-    user, file = Repository(project.root), project.snapshots.path / "private-objects.json"
+    file = project.snapshots.path / f"private-objects-{name_for(user.root)}.json"
     kinds = user.ask(
         "cat-file", "--batch-all-objects", "--unordered", "--batch-check=%(objecttype) %(objectname)"
     )
@@ -95,12 +100,12 @@ def _versions(user: Repository, commits: Collection[str]) -> Versions:
     return versions
 
 
-def _contents(user: Repository, layout: Layout, private: Collection[str]) -> set[str]:
+def _contents(layout: Layout, user: Repository, private: Collection[str]) -> set[str]:
     """The ids that the files have now, which may be staged, or committed under another name."""
-    files = [str(user.root / path) for path in private]
+    files = [str(layout.root / path) for path in private]
     for path in private:
         if layout.hidden(path, folder=True) and not layout.ignored(path, folder=True):
-            files += (entry.path for entry in entries_under(user.root / path))
+            files += (entry.path for entry in entries_under(layout.root / path))
     files = [file for file in files if os.path.isfile(file) and os.access(file, os.R_OK) and "\n" not in file]
     words = ("hash-object", "--no-filters", "--stdin-paths")
     return set(user.run(*words, feed=files, end=b"\n").split()) if files else set()

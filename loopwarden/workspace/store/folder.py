@@ -40,7 +40,7 @@ class Folder:
         self.staging = indexes / "staging"
         self._work = Index(snapshots, path, indexes / "index")
         self._kept_index = indexes / "index-of-kept"
-        self._lister, self._excluded = Lister(str(path), layout.classify), layout.excluded
+        self._lister, self._exceptions = Lister(str(path), layout.classify), (layout.excluded, layout.adopted)
         self._is_large = self._is_tidy = False
 
     def scan(self, *, unlock: bool = False, each_folder: Callable[[str], None] = lambda _: None) -> Listing:
@@ -49,8 +49,8 @@ class Folder:
         With `unlock`, a folder that has been made unreadable is opened, or its files would seem deleted.
         """
         layout, found = self.layout, Listing(folders=[""])
-        if self._excluded is not layout.excluded:  # the old lister remembers the new ones as work
-            self._lister, self._excluded = Lister(str(self.path), layout.classify), layout.excluded
+        if self._exceptions != (exceptions := (layout.excluded, layout.adopted)):  # a lister remembers kinds
+            self._lister, self._exceptions = Lister(str(self.path), layout.classify), exceptions
         while found.folders:
             each_folder(folder := found.folders.pop())
             with contextlib.suppress(OSError):  # it has just gone, or is not ours to read

@@ -76,6 +76,7 @@ class Layout:
         self._verdicts: dict[tuple[str, bool], bool] = {}
         self.excluded: frozenset[str] = frozenset()
         """Files and folders that are no part of the work, whatever the rules say."""
+        self.adopted: frozenset[str] = frozenset()
 
     def add_ignore_file(self, folder: str) -> None:
         """Make a folder's `.gitignore` one of the rules. Do so before that folder is first scanned."""
@@ -90,6 +91,11 @@ class Layout:
     def add_tracked(self, paths: list[str]) -> None:
         self.rules.tracked += paths
         self._tracked.update(name for path in paths for name in lineage(path))
+
+    def adopt(self, paths: list[str]) -> None:
+        """Make these files part of the work, though a rule ignores them."""
+        self.add_tracked(paths)
+        self.adopted |= frozenset(paths)
 
     def add_private(self, paths: list[str]) -> None:
         self.rules.private_files += paths

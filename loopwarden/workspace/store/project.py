@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from loopwarden.processes.paths import entries_under
 from loopwarden.workspace.store.folder import Contents, Folder
@@ -24,6 +24,15 @@ class Project:
     def folder(self) -> Folder:
         """To scan. Only a run that has the project alone may store or write it without a turn."""
         return Folder(self.layout, self.snapshots, self.root, self.snapshots.path)
+
+    def adopt_from(self, start: str, versions: Iterable[str]) -> None:
+        """Ignored files that a run has added to these versions are part of its work."""
+        layout, trees = self.layout, self.snapshots.present({start, *versions})
+        changes = self.snapshots.all_changes((start, tree) for tree in trees if start in trees)
+        added = {each.path for each in changes if each.status == "A" and layout.ignored(each.path)}
+        layout.adopt(
+            sorted(path for path in added if not (layout.protected(path) or layout.left_alone(path)))
+        )
 
     @contextlib.contextmanager
     def turn(self, should_stop: ShouldStop | None = None) -> Iterator[Folder]:
@@ -45,6 +54,8 @@ class Delivery:
         snapshots = folder.snapshots
         self._now = now = Contents(folder.take(shared.work).tree, folder.take_kept())
         self.before = snapshots.joined(*now)
+        self.blocked: list[str] = []
+        """The conflicts that are with a file outside the snapshots, and not with an edit."""
         self.after, self.conflicts = self._unobstructed(
             now.work, merge(snapshots, shared.work, result.work, now.work)
         )
@@ -72,6 +83,7 @@ class Delivery:
         blocked = [
             path for path in added if not all(self._gives_way(name, path, going) for name in lineage(path))
         ]
+        self.blocked += blocked
         return Merged(snapshots.mix(merged.tree, now, set(blocked)), merged.conflicts + blocked)
 
     def _gives_way(self, name: str, path: str, going: set[str]) -> bool:

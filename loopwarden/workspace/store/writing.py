@@ -166,7 +166,7 @@ def _install(folder: Folder, changes: list[Change]) -> Iterator[str]:
                     shutil.copyfileobj(original, copy)
                 copy.flush()
                 handles.append(copy.fileno())
-            side_by_side(os.fsync, handles)
+            _sync(handles)
         for change, draft, place in zip(changes, drafts, places, strict=True):
             if replace_if(draft, place, partial(_is_blob, change.old_blob)):
                 yield change.path
@@ -174,6 +174,10 @@ def _install(folder: Folder, changes: list[Change]) -> Iterator[str]:
         for draft in drafts:
             with contextlib.suppress(OSError):
                 os.unlink(draft)
+
+
+def _sync(handles: list[int]) -> None:
+    side_by_side(os.fsync, handles)
 
 
 def _mode(folder: Folder, path: str, stored: int) -> int:

@@ -299,7 +299,8 @@ class _Writer:
             return True
         nested = any(os.path.lexists(self._layout.root / name / ".git") for name in lineage(path)[:-1])
         ignored_then = self._layout.ignored(path) and path not in self._layout.rules.tracked
-        return not (nested or ignored_then or within(path, self._ignored_now))
+        ignored = ignored_then or within(path, self._ignored_now)
+        return not nested and (path in self._layout.adopted or not ignored)
 
     def _add(self, changes: list[Change]) -> None:
         shutil.rmtree(self._top)

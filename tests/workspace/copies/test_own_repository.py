@@ -3,7 +3,7 @@
 import pytest
 
 from tests.workspace.copies.test_private import commands
-from tests.workspace.jobs import agent, fill, git, repository
+from tests.workspace.jobs import agent, contents, fill, git, repository
 
 pytestmark = pytest.mark.usefixtures("bubblewrap")
 LOOK = "git log --all -p; git show HEAD:.env; git cat-file --batch-all-objects --batch | tr -d '\\000'"
@@ -70,3 +70,21 @@ def test_the_workers_git_does_not_write_the_stored_form_of_a_filtered_file(folde
     )
     assert "model.dat" not in status
     assert ((folder / "model.dat").read_text(), (folder / "a").read_text()) == ("real content\n", "new\n")
+
+
+def test_a_submodule_has_a_repository_of_its_own_too(folder, tmp_path):
+    (library := tmp_path / "library").mkdir()
+    repository(library, {"code": "old\n", ".env": "s3cret"})
+    repository(folder, {"a": "old"})
+    git(folder, "-c", "protocol.file.allow=always", "submodule", "add", library, "vendor/library")
+    git(folder, "commit", "-m", "Add a library")
+    before = contents(folder / ".git")
+    _, said = commands(
+        folder,
+        "git submodule update --init -q && git status -s && git submodule status | cut -c1,42-",
+        "(cd vendor/library; echo new > code; git commit -qam Mine; git log --format=%s); git status -s",
+        f"cd vendor/library; {LOOK}",
+    )
+    assert said[:2] == ["  vendor/library (heads/main)", "Mine\nFirst\n M vendor/library"]
+    assert "s3cret" not in said[2] and contents(folder / ".git") == before
+    assert (folder / "vendor/library/code").read_text() == "new\n"

@@ -2,12 +2,13 @@
 
 import os
 import shutil
+import subprocess
 import threading
 
 import pytest
 
 from loopwarden import UsageError, open_store
-from loopwarden.workspace import prune_snapshots, restore
+from loopwarden.workspace import commit, prune_snapshots, restore
 from tests.support.bubblewrap import overlays  # noqa: F401
 from tests.support.processes import cli
 from tests.workspace.jobs import (
@@ -271,3 +272,63 @@ def test_show_says_where_the_copy_is_and_prune_frees_it_once_the_run_has_ended(f
     assert prune_snapshots(job.store, 3600) == 0
     assert "freed 6.0 MB" in cli("prune", "--older-than", "0s").stdout
     assert not own.exists() and "/layers" not in cli("show", "job").stdout
+
+
+def test_the_copy_is_the_folder_however_that_differs_from_the_last_commit(folder, bubblewrap):
+    names = ("same", "edited", "gone/file", "was_a_file", "was_a_folder/file", "script", ".env", "now.log")
+    repository(folder, dict.fromkeys(names, "committed"))
+    git(folder, "rm", "-r", "gone", "was_a_file", "was_a_folder")
+    git(folder, "rm", "--cached", "now.log")
+    fill(folder, dict.fromkeys(["edited", "was_a_file/file", "was_a_folder", "now.log"], "unstaged!"))
+    fill(folder, {".gitignore": "*.log"})
+    (folder / "script").chmod(0o755)
+    (folder / "link").symlink_to("same")
+    look = "find * -printf '%p %y %m %l\\n' | sort; grep -r . * | sort"
+    expected = subprocess.run(["bash", "-c", look], cwd=folder, capture_output=True, text=True).stdout
+    _, (seen, secret) = commands(folder, look, "wc -c < .env")
+    assert (sorted(seen.split()), secret) == (sorted(expected.split()), "0")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("branch", [None, "night"])
+def test_a_new_file_that_the_run_stops_ignoring_is_part_of_the_work(folder, bubblewrap, branch):
+    repository(folder, {".gitignore": "lib/\n*.log\n*.db\n"})
+    fill(folder, {"app.db": "mine"})
+    change = "echo '*.log' > .gitignore; mkdir lib; echo one | tee lib/code.py lib/a.log app.db"
+    job = agent(folder, [shell(change), pause, write("lib/code.py", "two"), "."], shell=True, branch=branch)
+    job.run("the goal", run_id="job")
+    assert "not handed over: app.db, lib." in job.resume("job").handover
+    name = branch or commit(job.store, "job")
+    assert git(folder, "ls-tree", "-r", "--name-only", name).split() == [".gitignore", "lib/code.py"]
+    assert git(folder, "show", f"{name}:lib/code.py") == "two"
+    delivered = {} if branch else {"lib/code.py": b"two"}
+    assert {k: v for k, v in work(folder).items() if k != ".gitignore"} == {"app.db": b"mine"} | delivered
+
+
+@both_ways
+def test_a_large_ignored_folder_can_be_removed_and_made_again(folder, overlays):  # noqa: F811
+    fill(folder, DATA | {f"old/{name}": "" for name in DATA} | {".gitignore": "data/\nold/"})
+    before, build = contents(folder), "rm -r data && mkdir data && touch data/built"
+    result, said = commands(folder, "rm -r old", "rm -rf old && ls . data", until=build)
+    assert ("run it again" in said[0], said[1].split()) == (overlays, [".:", "data", "data:", "built"])
+    assert [each["passed"] for each in attempts()] == [True, True]
+    assert "not handed over: data, old." in result.handover and contents(folder) == before
+
+
+@both_ways
+def test_the_result_names_what_the_run_changed_in_the_repository_around_it(folder):
+    repository(
+        folder, {"app/a": "", "package-lock.json": "old", "uv.lock": "old", ".gitignore": "node_modules"}
+    )
+    fill(folder, {f"node_modules/{name}": "" for name in DATA} | {".venv/x": ""})
+    change = shell("echo new | tee ../package-lock.json ../node_modules/added")
+    result = run(folder / "app", [meanwhile(folder, {"uv.lock": "mine"}, change), "Done."], shell=True)
+    assert "not handed over: ../node_modules, ../package-lock.json." in result.handover
+    assert (folder / "package-lock.json").read_text() == "old"
+
+
+def test_a_link_in_place_of_the_users_ignored_files_is_not_called_their_edit(folder, bubblewrap):
+    fill(folder, {".gitignore": "*.bin", "data/code": "", "data/large.bin": "mine"})
+    result, _ = commands(folder, "rm -r data; ln -s elsewhere data")
+    assert result.handover.startswith("The work needs the place of your ignored or private files at data, so")
+    assert (folder / "data/large.bin").read_text() == "mine"

@@ -1,5 +1,8 @@
 """A scratch view shows another version, and the hidden files, and leaves nothing behind."""
 
+import subprocess
+import sys
+
 import pytest
 
 from loopwarden import Controller, State, UsageError, open_store
@@ -44,11 +47,11 @@ class Steps:
 
 
 def on_a_copy(folder, function, in_place=False, **job):
-    controller = Controller(max_steps=1, home=open_store())
+    controller = Controller(max_steps=1, home=open_store(), run_id="job")
     Workspace(folder, **job).employ(
         worker := Steps(function, in_place), Host(controller, "unlimited", 10_000)
     )
-    result = controller.run()
+    result = controller.resume() if open_store().runs() else controller.run()
     for error in worker.errors:
         raise error
     assert result.steps == 1
@@ -202,3 +205,33 @@ def test_a_run_is_resumed_only_with_what_it_hid(folder):
     run(folder, [pause], hide="held")
     with pytest.raises(UsageError, match="hide="):
         agent(folder, ["Done."]).resume("job")
+
+
+_KILLED_IN_A_VIEW = """
+import os, sys
+from pathlib import Path
+from tests.workspace.copies.test_scratch import fill, on_a_copy
+
+async def steps(copy):
+    fill(copy.folder.path, {"a": "new", "b": "new"})
+    await copy.snapshot("model")
+    async with copy.scratch(copy.opened.tree, hidden=True) as scratch:
+        await scratch.run("cat a held > seen")
+        os._exit(9)
+
+on_a_copy(Path(sys.argv[1]), steps, **eval(sys.argv[2]))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("job", [{"sandbox": "off"}, {"hide": "held"}])
+def test_a_kill_inside_a_view_loses_no_work_and_leaves_no_hidden_file(folder, home, bubblewrap, job):
+    fill(folder, {"a": "old", "held": "s3cret"})
+    assert subprocess.run([sys.executable, "-c", _KILLED_IN_A_VIEW, folder, repr(job)]).returncode == 9
+
+    async def steps(copy):
+        assert await said(copy, "cat a b") == "newnew"
+
+    on_a_copy(folder, steps, **job)
+    assert (folder / "a").read_text() == (folder / "b").read_text() == "new"
+    assert not any(b"s3cret" in data for data in contents(home / "copies").values())

@@ -64,7 +64,10 @@ def test_a_folder_that_has_settled_is_read_again_only_once_it_changes(folder, ho
 
 def test_a_change_within_one_tick_of_the_folders_times_is_seen(folder, home, monkeypatch):
     monkeypatch.setattr(listing, "SETTLE_SECONDS", 3600)
-    lister, facts = listing.Lister(str(folder), lambda *_: "files"), folder.lstat()
+    lister, facts = (
+        listing.Lister(str(folder), lambda folder, entries: ["files"] * len(entries)),
+        folder.lstat(),
+    )
     for name in "abc":
         fill(folder, {name: name})
         assert name in lister.read("", facts, trust_times=True).files
