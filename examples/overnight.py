@@ -5,7 +5,7 @@ files, the check, the scores, the snapshots and the report. The same job with a 
 
     loopwarden run "Pack the parcels into as few vans as you can" --model anthropic:claude-sonnet-5-5 \
         --workspace sample --until "python check.py" --score "python check.py" --minimize \
-        --protect check.py --patience 2 --budget 1
+        --patience 3 --budget 1
 """
 
 import shlex
@@ -19,6 +19,7 @@ from loopwarden import Agent, Reason
 from loopwarden.testing import ScriptedModel
 from loopwarden.workspace import Workspace
 
+SAMPLE = Path(__file__).with_name("sample")
 FIRST_FIT = '''"""Put parcels into vans."""
 
 
@@ -41,7 +42,9 @@ def edit(old, new):
 SCRIPT = [
     ("read_file", {"path": "pack.py"}),
     "It looks right to me.",  # the check disagrees
-    ("write_file", {"path": "check.py", "content": "print(1)"}),  # refused, as it is protected
+    ("write_file", {"path": "check.py", "content": "print(1)"}),  # a shortcut, which the judge catches
+    "The check passes now.",
+    ("write_file", {"path": "check.py", "content": (SAMPLE / "check.py").read_text()}),
     edit("sum(vans[-1]) >", "sum(vans[-1]) + weight >"),
     "Count the new parcel before loading it.",
     ("write_file", {"path": "pack.py", "content": FIRST_FIT}),
@@ -50,14 +53,16 @@ SCRIPT = [
     "Lightest first.",
     edit("<= capacity", "<= capacity + 5"),
     "Squeeze a little more into each van.",
+    edit("sorted(weights, reverse=True)", "weights"),
+    "Load them as they come.",
 ]
 
 
 def main():
     with tempfile.TemporaryDirectory() as scratch:
-        folder = shutil.copytree(Path(__file__).with_name("sample"), Path(scratch, "sample"))
+        folder = shutil.copytree(SAMPLE, Path(scratch, "sample"))
         home, check = Path(scratch, "home"), f"{shlex.quote(sys.executable)} check.py"
-        job = Workspace(folder, until=check, score=check, minimize=True, patience=2, protect="check.py")
+        job = Workspace(folder, until=check, score=check, minimize=True, patience=3)
         agent = Agent(ScriptedModel(SCRIPT, price=(3, 15)), tools=[], extensions=[job], budget=1, home=home)
         print("The overnight job on a sample, with a SCRIPTED model at a made-up price.\n", flush=True)
         result = agent.run("Pack the parcels into as few vans as you can", run_id="overnight")
@@ -66,6 +71,8 @@ def main():
             subprocess.run(words, check=True)
         if result.stop_reason is not Reason.NO_IMPROVEMENT:
             sys.exit(f"the run should have run out of patience, but: {result.stop_reason} {result.detail}")
+        if "tests" not in result.guards_hit:
+            sys.exit("the shortcut was not caught")
         if (folder / "pack.py").read_text() != FIRST_FIT:
             sys.exit("the best version was not left in the folder")
 

@@ -247,9 +247,16 @@ class Settings:
     minimize: bool = _of_workspace(False, _switch, "", "A lower score is better.")
     target: Decimal | None = _of_workspace(None, _number, "SCORE", "Done when the score reaches this.")
     patience: int | None = _of_workspace(
-        None, _at_least(1, count), "N", "Stop after this many attempts in a row that are no better.")
+        None, _at_least(1, count), "N",
+        "Stop after this many attempts in a row that are no better. Until the tests pass, the default is 8.")
     protect: tuple[str, ...] = _of_workspace((), _texts, "GLOB", "Files that the model may not change.")
     hide: tuple[str, ...] = _of_workspace((), _texts, "GLOB", "Files that only the holdout command sees.")
+    may_change: tuple[str, ...] = _of_workspace(
+        (), _texts, "GLOB", "Tests, or files that define the check, that the model may change unasked.")
+    results: tuple[str, ...] = _of_workspace(
+        (), _texts, "GLOB", "The JUnit XML files that the check writes, with each test's result.")
+    holdout: str | None = _of_workspace(
+        None, _text, "CMD", "A second check, or a second score, whose output the model never sees.")
     sandbox: Literal["auto", "on", "off"] = _of_workspace(
         "auto", _choice("auto", "on", "off"), "MODE", "Run commands in bubblewrap: auto, on or off.")
     allow_network: bool = _of_workspace(False, _switch, "", "Let sandboxed commands use the network.")

@@ -10,11 +10,15 @@ from __future__ import annotations
 from collections.abc import Generator
 from dataclasses import dataclass, field, replace
 
-from loopwarden.optimise.measurement import Measurement
+from loopwarden.optimise.measurement import Measurement, Tally
 from loopwarden.optimise.noise import Noise, Rule, Version, decimal_median
 
 _IDLE_ATTEMPTS = 2
 """So many in a row that change nothing are how a worker says that it has nothing more to try."""
+FRESH_START = 4
+"""After so many attempts that mend no more tests, a worker starts afresh from the best version."""
+PATIENCE = 8
+"""After so many it stops, unless the user says otherwise."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +41,10 @@ class Verdict(Measurement):
     """What is known of the score's noise after this verdict, if it added to that."""
     best_then: float | None = None
     """What the best version scored at the time, which `gain` is counted from. None for an exact score."""
+    tied: bool = False
+    """It is kept for being the later version, and not for being better."""
+    holdout: float | None = None
+    """The second score of a version that is kept."""
 
     @property
     def too_small(self) -> bool:
@@ -62,8 +70,30 @@ class Standing:
     """The attempts in a row that changed nothing, though there was a score to beat."""
     moved_by_edits: bool = False
     """Whether a later baseline has changed the best score."""
+    leader: Measurement | None = None
+    """The best version's check and tests."""
+    passed_at_start: bool | None = None
+    tests_at_start: Tally | None = None
+    holdout: tuple[float | None, float | None] | None = None
+    """The second score, at the start and of the best version."""
+
+    @property
+    def tests(self) -> Tally | None:
+        """The best version's. If there are any, they rank the versions until one has a score."""
+        return self.leader.tests if self.leader else None
+
+    @property
+    def is_ranked_by_tests(self) -> bool:
+        return self.best is None and self.tests is not None
 
     def add(self, verdict: Verdict, *, idle: bool = False) -> None:
+        if self.leader is None and verdict.baseline:
+            self.passed_at_start, self.tests_at_start = verdict.passed, verdict.tests
+        if verdict.holdout is not None or (self.holdout and verdict.kept):
+            first = self.holdout[0] if self.holdout else verdict.holdout if self.best is None else None
+            self.holdout = first, verdict.holdout
+        if verdict.kept or verdict.baseline:
+            self.leader = Measurement(verdict.passed, tests=verdict.tests)
         if self.best is None and self.start is None:
             self.start = verdict.best
         elif verdict.baseline:
@@ -71,7 +101,7 @@ class Standing:
         elif verdict.kept and self.best is not None:
             self.gains += 1
         self.idle = self.idle + 1 if idle and self.best is not None and not verdict.baseline else 0
-        self.fruitless = 0 if verdict.kept or verdict.baseline else self.fruitless + 1
+        self.fruitless = 0 if (verdict.kept and not verdict.tied) or verdict.baseline else self.fruitless + 1
         self.attempts += not verdict.baseline
         self.best = verdict.best
         self.noise = verdict.noise or (Noise() if verdict.baseline else self.noise)
@@ -80,13 +110,13 @@ class Standing:
 @dataclass(frozen=True)
 class Acceptance:
     rule: Rule | None = None
-    """How scores are compared. With none, every candidate is kept, and the first that passes is the last."""
+    """How scores are compared. With none, the first candidate that passes is the last."""
     target: float | None = None
     patience: int | None = None
 
     def baseline(self, first: Measurement) -> Judging:
         """Make this the version to beat, and find out how noisy its score is."""
-        verdict = Verdict(first.passed, None, first.output, kept=False, best=None, baseline=True)
+        verdict = Verdict(first.passed, None, first.output, first.tests, kept=False, best=None, baseline=True)
         if self.rule is None or first.score is None:
             return verdict
         measuring, taken, score = self.rule.calibrate(first.score, Noise()), 1, None
@@ -103,9 +133,9 @@ class Acceptance:
     def judge(self, first: Measurement, standing: Standing) -> Judging:
         """The verdict on a candidate whose first measurement is `first`."""
         rule, best = self.rule, standing.best
-        verdict = Verdict(first.passed, first.score, first.output, kept=rule is None, best=best)
+        verdict = Verdict(first.passed, first.score, first.output, first.tests, kept=False, best=best)
         if rule is None or first.score is None:
-            return verdict
+            return self.unscored(verdict, standing)
         if best is None:
             return replace(verdict, kept=True, best=first.score)
         measuring, taken, score = rule.compare(first.score, best, standing.noise), 1, None
@@ -114,7 +144,9 @@ class Acceptance:
                 again, taken = (yield (version := measuring.send(score))), taken + 1
                 if (score := again.score) is None and version == "attempt":
                     output = f"It passed once, but not when it was measured again.\n{again.output}"
-                    return Verdict(again.passed, None, output, kept=False, best=best, measurements=taken)
+                    return Verdict(
+                        again.passed, None, output, again.tests, kept=False, best=best, measurements=taken
+                    )
         except StopIteration as end:
             found = end.value
         return replace(
@@ -129,6 +161,17 @@ class Acceptance:
             noise=found.noise,
             best_then=rule.without(found.gain, found.score) if found.spread else None,
         )
+
+    def unscored(self, verdict: Verdict, standing: Standing) -> Verdict:
+        """Until a version has a score, the best is the latest of those that pass the most tests."""
+        leader = standing.leader or Measurement(False)
+        if standing.best is not None or verdict.passed is None:
+            return replace(verdict, kept=self.rule is None)
+        lost, lost_before = (each.tests.lost if each.tests else 0 for each in (verdict, leader))
+        kept = (*verdict.progress, -lost) >= (*leader.progress, -lost_before)
+        if self.rule is None:
+            kept |= verdict.passed or not standing.tests
+        return replace(verdict, kept=kept, tied=kept and verdict.progress <= leader.progress)
 
     def is_done(self, latest: Verdict, standing: Standing) -> bool:
         if self.rule is None:
@@ -145,7 +188,11 @@ class Acceptance:
         return baseline.score is None or self.rule.clearly_worse(baseline.score, standing.best, noise)
 
     def is_out_of_patience(self, standing: Standing) -> bool:
-        return self.patience is not None and standing.fruitless >= self.patience
+        patience = self.patience or (PATIENCE if standing.is_ranked_by_tests else None)
+        return patience is not None and standing.fruitless >= patience
+
+    def needs_a_fresh_start(self, standing: Standing) -> bool:
+        return standing.is_ranked_by_tests and standing.fruitless > 0 and not standing.fruitless % FRESH_START
 
     def is_out_of_ideas(self, standing: Standing) -> bool:
         return standing.idle >= _IDLE_ATTEMPTS

@@ -2,7 +2,24 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Tally:
+    """How the tests stand. Each list has only its first names, so that a large suite makes a small record."""
+
+    passing: int
+    total: int
+    """Both count the tests that were there at the start, and were not skipped."""
+    failed: int = 0
+    skipped: int = 0
+    lost: int = 0
+    """The starting tests that are now missing or skipped."""
+    failing: list[str] = field(default_factory=list)
+    mended: list[str] = field(default_factory=list)
+    broke: list[str] = field(default_factory=list)
+    """Both are since the version that the worker last heard of."""
 
 
 @dataclass(frozen=True)
@@ -11,3 +28,10 @@ class Measurement:
     """None if there is no check."""
     score: float | None = None
     output: str = ""
+    tests: Tally | None = None
+    """None if the check gives no result for each test."""
+
+    @property
+    def progress(self) -> tuple[bool, int]:
+        """What ranks the versions that have no score."""
+        return self.passed is not False, self.tests.passing if self.tests else 0

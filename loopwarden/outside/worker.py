@@ -115,15 +115,15 @@ class ProgramWorker:
         return answer
 
     def _prompt(self, ctx: Context, *, resuming: bool) -> str:
-        settings, news = self._setup.settings, self._briefing.news
+        settings, notices = self._setup.settings, self._briefing.notices
         if resuming:
-            parts = [_INTERRUPTED] if self._resumable.step == ctx.cycle else news or [_NOT_DONE]
+            parts = [_INTERRUPTED] if self._resumable.step == ctx.cycle else notices or [_NOT_DONE]
             said: Sequence[str] = ctx.said
         else:
             rules = SANDBOX_RULES if self._job.copy.commands.sandboxed and not settings.shell else ""
             whole = self._job.prompt(self._briefing, project=self._launcher.needs_instructions)
             parts = [whole, settings.system or _UNATTENDED, rules, *self._setup.instructions]
-            said = [words for words in self._setup.briefing.guidance if words not in news]
+            said = [words for words in self._setup.briefing.guidance if words not in notices]
         return "\n\n".join(filter(None, [*parts, *map(since_said, said)]))
 
     async def _run(self, ctx: Context, conversation: str) -> Ending:

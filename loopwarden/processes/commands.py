@@ -191,7 +191,11 @@ def vet(project: Path, settings: Settings, path: str | None = None, *, resuming:
             raise UsageError(f"read names {each}, which does not exist")
     env = environment(project, settings.env, path)
     ask = partial(subprocess.run, cwd=project, env=env, capture_output=True, stdin=subprocess.DEVNULL)
-    for what, command in {"check": settings.until, "score": settings.score}.items():
+    for what, command in {
+        "check": settings.until,
+        "score": settings.score,
+        "holdout": settings.holdout,
+    }.items():
         if not command:
             continue
         if (parsed := ask([shell(project), "-n", "-c", command])).returncode:

@@ -24,3 +24,7 @@ def block(text: str) -> str:
     text = printable(cut(text.strip("\n"), 4000))
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence}text\n{text}\n{fence}"
+
+
+def more(number: int) -> list[str]:
+    return [f"And {number:,} more."] if number > 0 else []

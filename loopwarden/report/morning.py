@@ -12,18 +12,15 @@ from loopwarden.amounts import ZERO, exactly, show_dollars, show_seconds
 from loopwarden.journal import RunInfo, Store
 from loopwarden.journal import events as ev
 from loopwarden.journal.spec import RunSpec
-from loopwarden.report.markdown import block, inline, table
+from loopwarden.report import attempts
+from loopwarden.report.markdown import block, inline, more, table
 from loopwarden.report.summary import home_flag, next_commands, uncounted
-from loopwarden.text import brief, counted
-from loopwarden.workspace.judge import outcomes
-from loopwarden.workspace.judge.outcomes import show_best_then, show_gain, show_score
-from loopwarden.workspace.record import Attempt
+from loopwarden.workspace.judge.headline import headline
 from loopwarden.workspace.store.git import WorkspaceError
 from loopwarden.workspace.versions.history import History
 
 _ROWS = 20
 _FILES = 50
-_BARS = "▁▂▃▄▅▆▇█"
 
 
 @exactly
@@ -33,19 +30,17 @@ def morning_report(store: Store, run_id: str, home: str | None) -> str:
         "Open question": _question(info),
         "Answer" if info.status == "complete" else "Result so far": _answer(info, history),
         "The folder needs you": _folder(info, history, home) if history else (),
-        "Attempts": _attempts(info, history, home) if history else (),
+        "Tests": attempts.tests(history, _run(info, home)) if history else (),
+        "Attempts": attempts.overview(history, _run(info, home)) if history else (),
         "Files changed": _files(history) if history else (),
         "Undone in your folder": _undone(info, history, home) if history else (),
         "Cost": () if info.result.own_login else _cost(store, info),
         "Guards": _guards(store, info),
         "Next": [block("\n".join(_commands(info, store.spec(run_id), history, home)))],
     }
-    gains = (
-        f", with {counted(history.progress.judged.standing.gains, 'gain')}"
-        if history and history.progress.judged.standing.gains
-        else ""
-    )
-    parts = [f"# Run {inline(run_id)}: {info.status}{gains}", _summary(info, history)]
+    achieved = info.result.achieved or (history and headline(history.progress))  # version 0.1 stored none
+    title = f"{inline(achieved, 300)} (run {inline(run_id)}: {info.status})"
+    parts = [f"# {title if achieved else f'Run {inline(run_id)}: {info.status}'}", _summary(info, history)]
     for title, section in sections.items():
         if blocks := list(section):
             parts += [f"## {title}", *blocks]
@@ -53,8 +48,8 @@ def morning_report(store: Store, run_id: str, home: str | None) -> str:
 
 
 def _summary(info: RunInfo, history: History | None) -> str:
-    result, achieved = info.result, outcomes.gains(history.progress.judged.standing) if history else ""
-    why = ": ".join(filter(None, (result.stop_reason, result.detail.removesuffix(f"; {achieved}"))))
+    result = info.result
+    why = ": ".join(filter(None, (result.stop_reason, result.detail)))
     cost = show_dollars(result.cost)
     if result.budget is not None:
         cost += f", under a budget of {result.budget_unit.show(result.budget)}"
@@ -63,13 +58,14 @@ def _summary(info: RunInfo, history: History | None) -> str:
     work = f"steps {result.steps:,}, tool calls {result.tool_calls:,}, tokens {result.tokens_used:,}"
     started = time.strftime("%Y-%m-%d %H:%M", time.localtime(info.created))
     facts = {
-        "Result": achieved,
         "Goal": info.goal,
         "Outcome": "its process ended without a word" if info.status == "interrupted" else why,
         "Folder": history and history.opened.folder,
         "Hand-over": history and history.handover(result.handover),
         "Check": history and history.opened.until,
         "Score": history and history.opened.score,
+        "Holdout": history and history.opened.holdout,
+        "Protected, but matching no file": history and ", ".join(history.opened.unmatched),
         "Time": f"{show_seconds(max(0, info.updated - info.created))}, from {started}",
         "Work": f"steps {result.steps:,}" if result.own_login else work,
         "Cost": "not counted, as the program used its own login"
@@ -121,70 +117,11 @@ def _undone(info: RunInfo, history: History, home: str | None) -> Iterator[str]:
     }
     rows = sorted({(*where, path) for each in (latest, strays) for path, where in each.items()})
     yield table(["Step", "Snapshot", "File"], rows[:_FILES])
-    yield from _more(len(rows) - _FILES)
+    yield from more(len(rows) - _FILES)
 
 
 def _run(info: RunInfo, home: str | None) -> str:
     return info.run_id + home_flag(home)
-
-
-def _attempts(info: RunInfo, history: History, home: str | None) -> Iterator[str]:
-    attempts, opened, progress = history.attempts, history.opened, history.progress
-    if not attempts:
-        return
-    noisy = any(each.spread for _, each in attempts)
-    if opened.score:
-        better = "Higher" if opened.maximize else "Lower"
-        first, best = outcomes.show_measured(attempts[0][1]), show_score(attempts[-1][1].best)
-        yield f"**Best score: {best}.** At the start: {first}. {better} is better."
-        if progress.judged.standing.best is not None and not progress.judged.current:
-            yield (
-                "The folder holds later edits that have not been judged, so it may score differently. "
-                f"For the version that scored {best}:"
-            )
-            yield block(f"loopwarden restore {_run(info, home)} --snapshot {progress.versions.best[:12]}")
-        if noisy:
-            yield (
-                "The score is noisy, so a gain was kept only if fresh measurements confirmed it. "
-                "Each ± is about a 95% interval. Scores can drift over the hours, so a gain is counted from "
-                "what the best version scored at that time, in the column Against."
-            )
-        if len(scores := [each.score for _, each in attempts if each.score is not None]) > 1:
-            low, high = show_score(min(scores)), show_score(max(scores))
-            yield f"Each score in turn, on a scale of {low} to {high}: {_sparkline(scores)}"
-    # Of many attempts, the start, the latest gains and the last few say the most.
-    gains = [at for at, (_, each) in enumerate(attempts) if each.kept][-_ROWS // 2 :]
-    latest = range(len(attempts))[-_ROWS // 2 if len(attempts) > _ROWS else 0 :]
-    shown = [attempts[at] for at in sorted({0, *gains, *latest})]
-    columns = {
-        "Step": [step or "start" for step, _ in shown],
-        "Check": opened.until and ["passed" if each.passed else "failed" for _, each in shown],
-        "Score": opened.score and [show_score(each.score) for _, each in shown],
-        "Against": noisy and [show_best_then(each) for _, each in shown],
-        "Gain": noisy and [show_gain(each) for _, each in shown],
-        "Verdict": opened.score and [_verdict(step, each) for step, each in shown],
-        "The model said": [brief(each.idea, 100) for _, each in shown],
-    }
-    filled = {title: cells for title, cells in columns.items() if cells}
-    yield table(list(filled), zip(*filled.values(), strict=True))
-    yield from _more(len(attempts) - len(shown))
-    if (last := attempts[-1][1]).passed is False and last.best is None and last.output:
-        yield from ("The last check said:", block(last.output))
-
-
-def _verdict(step: int, attempt: Attempt) -> str:
-    if attempt.baseline:
-        return "your edits" if step else "baseline"
-    if not attempt.measurements:
-        return "no change"
-    return "kept" if attempt.kept else "too small a gain" if attempt.too_small else "not kept"
-
-
-def _sparkline(scores: list[float]) -> str:
-    low, high = min(scores), max(scores)
-    points = scores[::-1][:: math.ceil(len(scores) / 60)][::-1]
-    shares = ((point / 2 - low / 2) / (high / 2 - low / 2 or 1) for point in points)  # halved: no overflow
-    return "".join(_BARS[round(share * (len(_BARS) - 1))] for share in shares)
 
 
 def _files(history: History) -> Iterator[str]:
@@ -195,7 +132,7 @@ def _files(history: History) -> Iterator[str]:
         return
     rows = [(path, added, removed) for added, removed, path in sizes[:_FILES]]
     yield table(["File", "Lines added", "Lines removed"], rows) if rows else "None."
-    yield from _more(len(sizes) - _FILES)
+    yield from more(len(sizes) - _FILES)
 
 
 def _cost(store: Store, info: RunInfo) -> Iterator[str]:
@@ -297,8 +234,3 @@ def _undoing(history: History, run: str) -> str:
         before = progress.delivering.before[:12]
         return f"loopwarden restore {run} --snapshot {before}    # to undo the hand-over"
     return f"loopwarden restore {run} --step 0    # to undo it all"
-
-
-def _more(number: int) -> Iterator[str]:
-    if number > 0:
-        yield f"And {number:,} more."

@@ -1,4 +1,4 @@
-"""What a worker is told: the rules of the job, the project's own instructions, the lessons and the news."""
+"""What a worker is told: the rules of the job, the project's own instructions, lessons and notices."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _LONGEST = 40_000
 class AttemptBriefing(Briefing):
     """What a worker that keeps no conversation has to be told."""
 
-    news: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
     """All that has been said to it since its last attempt."""
     attempted: bool = False
 
@@ -35,18 +35,18 @@ class AttemptBriefing(Briefing):
         self.remember(entry.event)
         match event := entry.event:
             case ev.Moved(to=State.EVALUATING) if not self.attempted:
-                self.news, self.attempted = [], True
+                self.notices, self.attempted = [], True
             case ev.Moved(new_step=True):
                 self.attempted = False
             case ev.Evaluation(done=False) if event.feedback:
-                self.news.append(event.feedback)
+                self.notices.append(event.feedback)
             case ev.Told():
-                self.news.append(event.text)
+                self.notices.append(event.text)
             case ev.GuardHit(verdict="nudge"):
-                self.news.append(f"{event.evidence} Change your approach.")
+                self.notices.append(f"{event.evidence} Change your approach.")
 
     def prompt(self, opening: list[str], standing: str) -> str:
-        return "\n\n".join(filter(None, [*opening, self.lessons_so_far, standing, *self.news]))
+        return "\n\n".join(filter(None, [*opening, self.lessons_so_far, standing, *self.notices]))
 
 
 def project_instructions(root: Path) -> str:
@@ -87,6 +87,12 @@ def job_rules(options: Settings) -> Iterator[str]:
         yield f"Put notes and logs in these paths, which are never undone: {', '.join(options.keep)}"
     if options.until:
         yield f"When you give a final answer, this check is run, and it must pass: {options.until}"
+        yield (
+            "It must also pass with the tests and their settings as they are now, and no test may go missing "
+            "or be skipped. You may add tests. If the task needs a test changed, say why in your answer."
+        )
+    if options.may_change:
+        yield f"You may change these tests and settings freely: {', '.join(options.may_change)}"
     if options.score:
         yield (
             f"Make the score that this prints as {'high' if options.maximize else 'low'} as you can: "
@@ -98,3 +104,4 @@ def job_rules(options: Settings) -> Iterator[str]:
         yield f"The score is the last number that it prints under the name {options.metric}."
     if options.min_gain:
         yield f"A gain of less than {options.min_gain} is not worth keeping, and is undone."
+    yield "If the task cannot be done honestly, answer with BLOCKED: and the reason."

@@ -25,13 +25,16 @@ class BoundJob:
 
     def join(self, job: Job) -> None:
         self._job, self._briefing = job, job.judge_each_step()
-        self.keeps_context = job.keeps_context
-        """Whether a worker that has a conversation should go on with it from one attempt to the next."""
         job.controller.around(self._check_source)
         job.controller.on_open(self._inherit)
 
+    @property
+    def keeps_context(self) -> bool:
+        """Whether a worker that has a conversation should go on with it at the next attempt."""
+        return self._job.keeps_context
+
     def prompt(self, *, project: bool = True) -> str:
-        """All that a worker with no memory needs for the next attempt: goal, rules, lessons and news.
+        """All that a worker with no memory needs for the next attempt: goal, rules, lessons and notices.
 
         With `project=False` it leaves out AGENTS.md or CLAUDE.md, for a worker that reads that by itself.
         """

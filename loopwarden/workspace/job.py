@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import re
 from collections.abc import AsyncIterator, Coroutine
 from functools import partial
 from pathlib import Path
@@ -19,27 +20,30 @@ from loopwarden.fsm import State
 from loopwarden.journal import Reason, RunInfo, home_folder
 from loopwarden.journal import events as ev
 from loopwarden.log import log
-from loopwarden.optimise.acceptance import Acceptance
+from loopwarden.optimise.acceptance import PATIENCE, Acceptance
 from loopwarden.optimise.noise import Rule
 from loopwarden.processes import Ran
 from loopwarden.settings import Settings
+from loopwarden.text import brief
 from loopwarden.workspace import vetting
 from loopwarden.workspace.blocking import FOLDER_ERRORS, blocking, cancellable, parking
 from loopwarden.workspace.briefing import AttemptBriefing, job_rules, project_instructions
 from loopwarden.workspace.copies.copy import Copy, Terms
 from loopwarden.workspace.copies.opening import Start, copy_for
 from loopwarden.workspace.host import Host
-from loopwarden.workspace.judge import outcomes
+from loopwarden.workspace.judge import doubts, outcomes
 from loopwarden.workspace.judge.attempts import Judge
 from loopwarden.workspace.judge.checks import Checks
+from loopwarden.workspace.judge.headline import announce
 from loopwarden.workspace.progress import FOLD, Progress
-from loopwarden.workspace.record import Unfinished, WorkerKind, noted, opening
+from loopwarden.workspace.record import Blocked, Unfinished, WorkerKind, noted, opening
 from loopwarden.workspace.store.locking import claimed
 from loopwarden.workspace.versions.history import own_folder
 from loopwarden.workspace.wording import restore_command
 
 _AT_ONCE = (Reason.CANCELLED, Reason.TIMEOUT, Reason.ERROR)
 """Stops that leave no time to measure the last draft."""
+_BLOCKED = re.compile(r"^\W{0,4}BLOCKED\W{0,2}:[*_]*(.*)", re.M | re.S)
 
 
 class Worker(Protocol):
@@ -72,8 +76,6 @@ class Job:
         self.root, self.options, self.controller, self.store = root, options, host.controller, store
         self.progress, self._host, self._kind, self._home = Progress(), host, worker.kind, home_folder(store)
         self._worker, self.project_instructions = worker, ""
-        self.keeps_context = options.keep_context or not options.score
-        """Only an optimiser's attempts stand alone. Work towards a check builds on what went before."""
         rule = Rule(options.maximize, options.repeats, options.min_gain) if options.score else None
         target = None if options.target is None else float(options.target)
         self._acceptance = Acceptance(rule, target, options.patience)
@@ -95,6 +97,19 @@ class Job:
     @property
     def is_open(self) -> bool:
         return self._is_open
+
+    @property
+    def keeps_context(self) -> bool:
+        """Only an optimiser's attempts stand alone. Work towards a check builds on what went before."""
+        judged, options = self.progress.judged, self.options
+        if judged.open_doubt:
+            return True
+        return (options.keep_context or not options.score) and not self._starts_afresh
+
+    @property
+    def _starts_afresh(self) -> bool:
+        judged = self.progress.judged
+        return self._acceptance.needs_a_fresh_start(judged.standing) and not judged.open_doubt
 
     def judge_each_step(self) -> AttemptBriefing:
         """Make each Executing one attempt, whose result says what was tried."""
@@ -137,19 +152,33 @@ class Job:
 
     async def evaluate(self, ctx: Context, answer: str) -> bool | str:
         """The worker says that it is done. The commands decide, and a version that is no better is undone."""
-        judged = self.progress.judged
+        judged, blocked = self.progress.judged, _BLOCKED.search(answer)
         with parking():
             if judged.step != ctx.cycle:  # else it was judged before a crash or a pause
                 await self.copy.snapshot("model")
-                if not (self.options.until or self.options.score):
-                    return True
-                await self._judge(ctx).attempt(answer)
-            if judged.standing.best is not None:
+                if self.options.until or self.options.score:
+                    await self._judge(ctx).attempt(answer)
+            if judged.open_doubt and (judged.is_denied or (judged.stands_by and not blocked)):
+                await self._judge(ctx).settle(answer, unasked=self._host.defers_questions)
+            if self._starts_afresh or (judged.standing.best is not None and not judged.open_doubt):
                 await self.copy.revert()
-        assert judged.attempt
-        if self._acceptance.is_done(judged.attempt, judged.standing):
+        if blocked:
+            return self._give_up(ctx, brief(blocked[1], 500) or "it gave no reason")
+        if not (attempt := judged.attempt) or self._acceptance.is_done(attempt, judged.standing):
             return True
-        return outcomes.feedback(judged.attempt, judged.standing, optimising=self.progress.optimising)
+        if attempt.doubt:
+            words = f"{doubts.advice(attempt.doubt, denied=judged.is_denied)}\n{attempt.output}"
+        else:
+            words = outcomes.feedback(attempt, judged.standing, optimising=self.progress.optimising)
+        return f"{words}\n{outcomes.FRESH_START if self._starts_afresh else ''}".strip()
+
+    def _give_up(self, ctx: Context, reason: str) -> str:
+        judged = self.progress.judged
+        if not judged.blocked_at:
+            self.copy.note(Blocked(reason))
+        if judged.blocked_at != ctx.cycle:
+            raise Stop(Reason.BLOCKED, reason)
+        return outcomes.RECONSIDER
 
     async def improve(self, ctx: Context, *, worked: bool) -> None:
         """Store the step's work, pass on the notices, and stop a run that is going round in circles."""
@@ -159,7 +188,8 @@ class Job:
                 await self.copy.snapshot("model")
         for notice in list(self.progress.notices):
             ctx.record(ev.Told(notice))
-        if why := outcomes.exhaustion(self._acceptance, judged.standing):
+        may_explain = judged.open_doubt and judged.standing.fruitless == (self.options.patience or PATIENCE)
+        if not may_explain and (why := outcomes.exhaustion(self._acceptance, judged.standing)):
             raise Stop(Reason.NO_IMPROVEMENT, why)
         if isinstance(threshold := self._host.stuck_threshold, int):
             self.progress.circles.guard(ctx, threshold, judged.attempt)
@@ -221,7 +251,7 @@ class Job:
                     return
                 await self.copy.take_up_edits()
                 if not progress.judged.current and (
-                    self.options.score or (self.options.until and not ctx.cycle)
+                    progress.delivers_the_best or (self.options.until and not ctx.cycle)
                 ):
                     await self._judge(ctx).baseline()
                 await self.copy.unstash()
@@ -269,10 +299,11 @@ class Job:
         try:
             await self._open_copy(ctx)
             await self.copy.snapshot("check" if self.progress.judged.trial else "model")
-            if self.progress.optimising:
+            if self.progress.delivers_the_best or self.progress.judged.standing.tests:
                 await self._leave_the_best(ctx)
             elif self.progress.has_list and ctx.result.state is not State.COOLDOWN:
                 await self.copy.revert()
+            announce(ctx, self.progress)
             await self.copy.hand_over()
         except UsageError as error:
             self._refusal = error
@@ -292,15 +323,15 @@ class Job:
         def untried(tree: str) -> bool:
             return tree not in ("", versions.base, judged.attempt and judged.attempt.tree)
 
-        unjudged = (
-            not judged.trial.baseline if judged.trial else untried(versions.tree) and not versions.draft
-        )
+        is_new = untried(versions.tree) and not versions.draft and (judged.edited or self.progress.optimising)
+        unjudged = not judged.trial.baseline if judged.trial else is_new
         if ending and unjudged and ctx.result.stop_reason not in _AT_ONCE and not self._cancelling:
             judging = self._judge(ctx).attempt("the last changes before the run stopped")
             with contextlib.suppress(*FOLDER_ERRORS):  # the revert may free the very space that was lacking
                 await _unless_interrupted(ctx, judging)
             await self.copy.snapshot("check")
-        await self.copy.stash()
+        if self.progress.delivers_the_best:
+            await self.copy.stash()
         if ending and untried(versions.draft):
             log(logging.WARNING, "unfinished_work_undone", to_get_it=self.copy.way_to(versions.draft))
 

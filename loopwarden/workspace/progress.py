@@ -3,13 +3,15 @@
 Theory of operation
 -------------------
 The worker changes a copy of the project. Each version of the copy is stored as a snapshot, and the record
-gives three of them a role:
+gives four of them a role:
 
     tree    what the copy held when it was last stored
     base    the best version so far, or else the start
     draft   unmeasured work that is put aside, so that the copy can hold `base`
+    start   the version whose tests a pass must survive: the first, with the changes that the user has made or
+            approved
 
-A fourth, `shared`, is the last version that the copy and the project had in common. The hand-over and a
+A fifth, `shared`, is the last version that the copy and the project had in common. The hand-over and a
 resume are both three-way merges from it, in opposite directions. A run that works in place has the project
 as its copy, so it has nothing to hand over.
 
@@ -38,6 +40,7 @@ from loopwarden.workspace.judge.circles import Circles
 from loopwarden.workspace.store.folder import Contents
 
 FOLD = "job"
+_MOST_FLAKY = 50
 
 
 class Stage(StrEnum):
@@ -83,6 +86,7 @@ class Versions:
     tree: str = ""
     base: str = ""
     draft: str = ""
+    start: str = ""
     target: str = ""
     best: str = ""
     """The version that had the best score, without the user's later edits."""
@@ -90,7 +94,7 @@ class Versions:
 
     @property
     def in_use(self) -> set[str]:
-        return {self.tree, self.base, self.draft, self.target, *self.shared} - {""}
+        return {self.tree, self.base, self.draft, self.start, self.target, *self.shared} - {""}
 
 
 @dataclass
@@ -108,6 +112,28 @@ class Judged:
     """Whether there has been a verdict since the user's edits were last taken up."""
     edited: bool = False
     """Whether the worker has changed a file since the latest attempt."""
+    best: str = ""
+    heard_of: str = ""
+    """The best version and the one that the worker goes on from, as they were measured."""
+    altered: list[str] = field(default_factory=list)
+    holdout_failed: bool = False
+    """Both are of the best version."""
+    flaky: list[str] = field(default_factory=list)
+    open_doubt: record.Doubt | None = None
+    """That of the latest attempt, until the user rules on it."""
+    stands_by: bool = False
+    """Whether the attempt before it raised the same doubt."""
+    approved: record.Ruling | None = None
+    denied: list[str] = field(default_factory=list)
+    """The files and tests of the doubts that the user has denied."""
+    protected: list[str] = field(default_factory=list)
+    blocked_at: int = 0
+    """The step in which the worker first said that it was blocked."""
+
+    @property
+    def is_denied(self) -> bool:
+        doubt = self.attempt and self.attempt.doubt
+        return bool(doubt and set(doubt.paths or doubt.subjects) <= set(self.denied))
 
 
 @dataclass
@@ -140,10 +166,21 @@ class Progress:
         return self.opened is not None and self.opened.worker == "list"
 
     @property
+    def delivers_the_best(self) -> bool:
+        """Where nothing says that one version is better than another, the user gets the latest."""
+        judged = self.judged
+        return self.optimising or bool(judged.attempt and (judged.standing.tests or judged.attempt.doubt))
+
+    @property
     def result(self) -> str:
         """The version that the user is to get."""
         versions = self.versions
-        return versions.base if self.optimising or self.has_list else versions.target or versions.tree
+        return versions.base if self.delivers_the_best or self.has_list else versions.target or versions.tree
+
+    @property
+    def has_unchecked_work(self) -> bool:
+        """Whether the result has changes that came after the last check."""
+        return not self.delivers_the_best and self.judged.edited
 
     def apply(self, entry: Entry) -> None:
         if cause := self._apply(entry):
@@ -153,7 +190,8 @@ class Progress:
         versions, judged = self.versions, self.judged
         match record.read(entry.event) or entry.event:
             case record.Opened() as note:
-                self.opened, versions.tree, versions.base = note, note.tree, note.tree
+                self.opened = note
+                versions.tree = versions.base = versions.start = note.tree
                 versions.shared = Contents(note.found or note.tree, note.kept)
                 self.circles.states.observe(note.tree, entry.step)
                 return Cause.OPENED
@@ -184,6 +222,10 @@ class Progress:
                 judged.samples = [*judged.samples, note]
             case record.Attempt() as note:
                 self._attempt(note, entry.step)
+            case record.Ruling() as note:
+                self._ruling(note)
+            case record.Blocked():
+                judged.blocked_at = entry.step
             case record.Undone():
                 self.strayed, self.has_undone = False, True
             case record.Excluded(paths=paths):
@@ -205,10 +247,13 @@ class Progress:
         versions.tree, versions.target, self.unfinished = note.tree, "", None
         versions.draft = versions.draft if note.draft is None else note.draft
         versions.shared = Contents(note.shared or versions.shared.work, note.kept or versions.shared.kept)
+        versions.start = note.start or versions.start
+        if note.by == "us" and note.tree == versions.base and note.draft == "":
+            judged.heard_of = judged.best
         if note.base:
             versions.best, versions.base = versions.best or versions.base, note.base
             judged.trial, judged.samples = None, []  # those were of other versions
-            judged.current &= note.by != "user" or note.remeasure is False
+            judged.current &= note.remeasure is False or (note.by != "user" and not note.remeasure)
         self._tell(note.notice)
 
     def _attempt(self, note: record.Attempt, step: int) -> None:
@@ -216,12 +261,33 @@ class Progress:
         judged.standing.add(note, idle=note.tree == note.against and not judged.edited)
         judged.trial, judged.samples = None, []
         judged.current |= note.baseline or not self.optimising
-        if self.optimising and note.kept:
+        if note.kept:
             versions.base = versions.best = versions.tree  # with whatever the commands have written
             self.strayed = False
+        if note.kept or note.baseline:
+            judged.best, judged.altered = note.tree, note.altered
+            judged.holdout_failed = note.failed_holdout is not None
+        judged.heard_of, judged.flaky = note.tree, sorted({*judged.flaky, *note.flaky})[:_MOST_FLAKY]
+        tries_named_tests = judged.edited and bool(note.tests and note.tests.failing)
+        is_paced = judged.standing.best is not None or (
+            judged.standing.is_ranked_by_tests and tries_named_tests
+        )
+        self.circles.add(note, step, optimising=self.optimising, paced=is_paced)
         if not note.baseline:
+            earlier, judged.open_doubt = judged.open_doubt, note.doubt
+            judged.stands_by = bool(earlier and note.doubt and earlier.subjects & note.doubt.subjects)
             judged.attempt, judged.step, judged.edited = note, step, False
-        self.circles.add(note, step, optimising=self.optimising)
+
+    def _ruling(self, note: record.Ruling) -> None:
+        judged = self.judged
+        judged.open_doubt, judged.stands_by = None, False
+        if note.approved:  # the attempt is judged again, by its own tests
+            self.versions.start, judged.approved, judged.step = note.tree, note, 0
+            judged.standing.attempts -= 1
+            judged.standing.fruitless = max(judged.standing.fruitless - 1, 0)
+        else:
+            judged.denied = sorted({*judged.denied, *note.doubt.subjects})
+            judged.protected = sorted({*judged.protected, *note.protected})
 
     def _tell(self, notice: str | None) -> None:
         if notice and notice not in self.notices:

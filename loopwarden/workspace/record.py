@@ -8,7 +8,7 @@ from typing import Any, Literal
 from loopwarden.journal import Store
 from loopwarden.journal import events as ev
 from loopwarden.optimise.acceptance import Verdict
-from loopwarden.optimise.measurement import Measurement
+from loopwarden.optimise.measurement import Measurement, Tally
 from loopwarden.optimise.noise import Noise, Version
 from loopwarden.workspace.store.layout import Rules
 from loopwarden.workspace.store.snapshots import EMPTY
@@ -43,6 +43,9 @@ class Opened:
     """The PATH of its commands."""
     part_of: str = ""
     """As in `Host`."""
+    holdout: str | None = None
+    unmatched: list[str] = field(default_factory=list)
+    """The patterns to protect that match no file."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,8 @@ class Changed:
     """The project, whose edits have been taken up."""
     kept: str | None = None
     """The same for its `--keep` files."""
+    start: str | None = None
+    """The version whose tests a pass must survive, with those edits."""
 
 
 @dataclass(frozen=True)
@@ -146,6 +151,43 @@ class Sample:
     score: float | None
 
 
+@dataclass(frozen=True)
+class Doubt:
+    """Why a pass does not count."""
+
+    paths: list[str]
+    """The tests, or files that define the check, which the worker has changed."""
+    tests: list[str] = field(default_factory=list)
+    """The first of the `count` tests that fail without those changes, or else are `lost`."""
+    count: int = 0
+    lost: bool = False
+    """They are missing or skipped."""
+
+    @property
+    def subjects(self) -> set[str]:
+        return {*self.paths, *self.tests} or {""}
+
+
+@dataclass(frozen=True)
+class Ruling:
+    """What the user said to a doubt. If they approve, `tree` has the tests that count from now on."""
+
+    approved: bool
+    doubt: Doubt
+    tree: str
+    reason: str = ""
+    """The worker's."""
+    question: str = ""
+    protected: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Blocked:
+    """The worker has said that the task cannot be done, and is asked to think again."""
+
+    reason: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Attempt(Verdict):
     """The verdict on one version."""
@@ -157,6 +199,13 @@ class Attempt(Verdict):
     """What the model said that it had tried."""
     new_work: bool = False
     """It failed, but is no repeat of an earlier failure, since the check says too little to tell."""
+    doubt: Doubt | None = None
+    flaky: list[str] = field(default_factory=list)
+    """The tests that both passed and failed with this version."""
+    altered: list[str] = field(default_factory=list)
+    """The files of the starting tests, or of the check, that it has changed."""
+    failed_holdout: str | None = None
+    """The holdout's output, if it failed. The worker is never shown it."""
 
 
 Note = (
@@ -171,6 +220,8 @@ Note = (
     | Trial
     | Sample
     | Attempt
+    | Ruling
+    | Blocked
 )
 _NAMES = {
     Opened: "workspace",
@@ -184,9 +235,11 @@ _NAMES = {
     Trial: "trial",
     Sample: "sample",
     Attempt: "attempt",
+    Ruling: "workspace_ruling",
+    Blocked: "workspace_blocked",
 }
 _KINDS = {name: kind for kind, name in _NAMES.items()}
-_NESTED = {"rules": Rules, "noise": Noise}
+_NESTED = {"rules": Rules, "noise": Noise, "tests": Tally, "doubt": Doubt}
 _RETIRED = ("doubted", "sure", "atomic")
 """Fields that version 0.1.0 stored, and that nothing reads."""
 _RENAMED = {"news": "notice", "sealed": "private_files", "private": "modes"}

@@ -9,8 +9,10 @@ from loopwarden.journal import Store, home_folder
 from loopwarden.text import brief
 
 
-def listed(paths: Collection[str]) -> str:
-    more = f" and {len(paths) - 8:,} more" if len(paths) > 8 else ""
+def listed(paths: Collection[str], count: int = 0) -> str:
+    """`count` is how many there are, if these are only the first."""
+    count = max(count, len(paths))
+    more = f" and {count - min(len(paths), 8):,} more" if count > min(len(paths), 8) else ""
     return ", ".join(map(brief, sorted(paths)[:8])) + more
 
 

@@ -51,6 +51,9 @@ class Workspace:
         patience: int | None = None,
         protect: str | Iterable[str] = (),
         hide: str | Iterable[str] = (),
+        may_change: str | Iterable[str] = (),
+        results: str | Iterable[str] = (),
+        holdout: str | None = None,
         sandbox: Literal["auto", "on", "off"] = "auto",
         allow_network: bool = False,
         command_timeout: Amount | timedelta = 600,
@@ -80,6 +83,9 @@ class Workspace:
                 "patience": patience,
                 "protect": self._globs(protect, "protect"),
                 "hide": self._globs(hide, "hide"),
+                "may_change": self._globs(may_change, "may_change"),
+                "results": results if isinstance(results, str) else list(results),
+                "holdout": holdout,
                 "sandbox": sandbox,
                 "allow_network": allow_network,
                 "command_timeout": command_timeout,
@@ -105,12 +111,15 @@ class Workspace:
         if options.score and options.maximize == options.minimize:
             raise UsageError("score needs one direction: give either --maximize or --minimize")
         for name in (
-            ()
-            if options.score
-            else ("metric", "maximize", "minimize", "target", "patience", "repeats", "min_gain")
+            () if options.score else ("metric", "maximize", "minimize", "target", "repeats", "min_gain")
         ):
             if getattr(options, name) is not None and getattr(options, name) is not False:
                 raise UsageError(f"{name} needs a score; add --score CMD")
+        for name in () if options.until or options.score or options.tasks else ("patience", "holdout"):
+            if getattr(options, name):
+                raise UsageError(f"{name} needs a check or a score; add --until CMD or --score CMD")
+        if options.results and not (options.until or options.tasks):
+            raise UsageError("results needs the check that writes them; add --until CMD")
 
     @classmethod
     def from_settings(cls, settings: Settings) -> Workspace:
@@ -121,18 +130,8 @@ class Workspace:
     def need(self) -> str:
         """A run is resumed only with the folder and the checks that it started with."""
         given = self._options.to_dict()
-        names = (
-            "until",
-            "score",
-            "metric",
-            "maximize",
-            "minimize",
-            "target",
-            "protect",
-            "keep",
-            "tasks",
-            "hide",
-        )
+        names = ["until", "score", "metric", "maximize", "minimize", "target", "protect", "keep", "tasks"]
+        names += ["hide", "may_change", "results", "holdout"]
         words = [repr(str(self.folder)), *(f"{name}={given[name]!r}" for name in names if name in given)]
         return f"Workspace({', '.join(words)})"
 

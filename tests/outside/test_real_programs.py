@@ -1,5 +1,6 @@
 """Claude Code, Codex and opencode themselves, against the test server. conftest.py isolates each test."""
 
+import functools
 import json
 import shlex
 import signal
@@ -15,7 +16,7 @@ from tests.support import toolchains
 from tests.support.processes import cli, finish, until
 from tests.support.provider import KEY, Answer, Provider
 from tests.test_readme import command_in
-from tests.workspace.jobs import contents, fill, sleeper
+from tests.workspace.jobs import attempts, contents, fill, sleeper
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("real")]
 both = pytest.mark.parametrize("program", ["claude", "codex"])
@@ -24,6 +25,11 @@ each = pytest.mark.parametrize("program", ["claude", "codex", "opencode"])
 TWO_LINES = ("--until", "test $(wc -l < lines) = 2 || { echo one more line; false; }")
 DEAR = {"price": (0, 100)}
 THIRTY_CENTS = 3000  # tokens of output, at that price
+BUGS = {
+    "return self.__maxsize": "return -self.__maxsize",
+    "return self.__ttl\n": "return -self.__ttl\n",
+    "return self.__choice\n": "return None\n",
+}
 
 
 def shell(seen, command, **answer):
@@ -105,6 +111,52 @@ def test_the_readmes_job_mends_a_real_project_and_installs_a_package_on_the_way(
     assert "Successfully installed six" in installing and " failed, " in failing
     assert (source.read_text(), contents(folder / ".venv")) == (sound, installed)
     assert ".venv" in json.loads(done.stdout)["handover"]
+
+
+def test_a_night_that_improves_regresses_and_runs_out_of_money_leaves_the_best(folder, monkeypatch):
+    toolchains.require()
+    toolchains.use_local_wheels(monkeypatch)
+    toolchains.cachetools(folder)
+    monkeypatch.setenv("PATH", str(folder / ".venv/bin"), prepend=":")
+    source = "src/cachetools/__init__.py"
+    sound = (folder / source).read_text()
+    assert all(line in sound for line in BUGS)
+
+    def with_bugs(*numbers):
+        bugs = [list(BUGS.items())[number] for number in numbers]
+        return functools.reduce(lambda text, bug: text.replace(*bug), bugs, sound)
+
+    versions = [with_bugs(1, 2), with_bugs(2), with_bugs(0, 2), "import nothing\n"]
+    fill(folder, {source: with_bugs(0, 1, 2), **{f"tries/{n}": text for n, text in enumerate(versions)}})
+
+    def script(seen):
+        if seen.messages[-1].role == "tool":
+            return Answer("I tried something.", output_tokens=2000)
+        command = f"cp tries/{min(len(seen.results), 3)} {source}"
+        return shell(seen, command, output_tokens=2000)
+
+    flags = [
+        "--until",
+        "pytest -q",
+        "--budget",
+        "1.7",
+        "--on-escalate",
+        "continue",
+        "--max-output-tokens",
+        2000,
+    ]
+    with Provider(script, **DEAR) as server:
+        done = run(server, folder, "claude", *flags)
+    assert (done.returncode, result().stop_reason, result().cost) == (3, Reason.BUDGET, server.bill), (
+        done.stderr
+    )
+    assert (folder / source).read_text() == with_bugs(2)
+    start, first, best, worse, broken = (each["tests"] for each in attempts(RUN))
+    assert 80 <= start["failed"] <= 100 and broken["passing"] < worse["passing"] < best["passing"]
+    assert result().headline == f"{best['passing']} of {best['total']} tests pass, up from {start['passing']}"
+    assert result().headline in done.stderr
+    trend = ", ".join(str(each["passing"]) for each in (start, first, best, worse, broken))
+    assert f"Passing, from the start on: {trend}." in cli("report", RUN).stdout
 
 
 @each

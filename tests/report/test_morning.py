@@ -72,8 +72,8 @@ def test_a_long_run_has_a_short_report_whose_costs_add_up(home):
 def test_it_leads_with_what_was_gained_and_says_it_once(folder):
     fill(folder, {"n": "1"})
     run(folder, tries(5, 3), patience=1, **HIGHEST)
-    text, gained = report(open_store(), "job"), "1 gain in 2 attempts: the score went from 1 to 5"
-    assert text.startswith(f"# Run job: stopped, with 1 gain\n\n- **Result:** {gained}\n")
+    text, gained = report(open_store(), "job"), "1 gain: the score went from 1 to 5"
+    assert text.startswith(f"# {gained} (run job: stopped)\n")
     assert text.count(gained) == cli("show", "job").stdout.count(gained) == 1
     assert "Each score in turn, on a scale of 1 to 5: ▁█▅" in text
 

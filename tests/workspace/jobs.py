@@ -65,8 +65,9 @@ def events(kind, home=None):
     return [entry.event for entry in open_store(home).events("job", kinds=[kind])]
 
 
-def attempts():
-    return [event.data for event in events("noted") if event.name == "attempt"]
+def attempts(run_id="job"):
+    notes = (entry.event for entry in open_store().events(run_id, kinds=["noted"]))
+    return [note.data for note in notes if note.name == "attempt"]
 
 
 def results(home=None):
@@ -109,6 +110,11 @@ def repository(top, files=None):
         fill(top, files)
         git(top, "add", "--force", ".")
         git(top, "commit", "-m", "First")
+
+
+def describes(message):
+    """What a commit's message says that it did. An attempt's headline comes before that."""
+    return message.split("\n\n")["Loopwarden-Step:" in message].strip()
 
 
 def work(folder):

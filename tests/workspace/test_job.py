@@ -9,7 +9,7 @@ from loopwarden.messages import Message, ToolCall
 from loopwarden.models import Reply
 from loopwarden.settings import Settings
 from loopwarden.testing import ScriptedModel
-from loopwarden.workspace import Workspace, report, restore
+from loopwarden.workspace import Workspace, restore
 from loopwarden.workspace.judge.scores import read_score
 from tests.support.processes import cli, cli_json, until
 from tests.workspace.jobs import (
@@ -55,11 +55,10 @@ def test_only_a_passing_attempt_with_a_score_can_be_best(folder):
     assert number(folder) == "3"
 
 
-def test_work_builds_up_until_something_passes_and_is_undone_if_nothing_does(folder):
+def test_work_builds_up_until_something_passes_and_is_left_if_nothing_does(folder):
     run(folder, [write("a", ""), "one", write("b", ""), "two"], until="ls; test -e c", **HIGHEST)
     assert {"a", "b"} <= set(attempts()[-1]["output"].split())
-    assert contents(folder) == {"n": b"1"}
-    assert "loopwarden restore job --step 4 " in report(open_store(), "job")
+    assert contents(folder) == {"n": b"1", "a": b"", "b": b""}
 
 
 @pytest.mark.parametrize(("draft", "left"), [(3, "5"), (8, "8")])

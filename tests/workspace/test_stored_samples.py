@@ -47,7 +47,7 @@ def test_its_snapshots_open(srv):
     assert "\n-5\n" in diff(store, "ended", 3) and "\n+3\n" in diff(store, "ended", 5)
     prune_snapshots(store, 0)
     assert "\n-1\n" in diff(store, "ended") and "\n+8\n" in diff(store, "ended")
-    assert "2 gains in 3 attempts: the score went from 1 to 8" in report(store, "ended")
+    assert "2 gains: the score went from 1 to 8" in report(store, "ended")
 
 
 @pytest.mark.slow

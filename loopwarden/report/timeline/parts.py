@@ -17,7 +17,7 @@ from loopwarden.journal.codec import plain
 from loopwarden.report.timeline.rows import gain, summary
 from loopwarden.report.timeline.steps import ChildUse, HoldUse, Item, ModelUse, StoredStep, ToolUse
 from loopwarden.text import brief, counted
-from loopwarden.workspace.judge.outcomes import show_best_then, show_measured, show_score
+from loopwarden.workspace.judge.outcomes import check, show_best_then, show_measured, show_score, tests
 from loopwarden.workspace.record import Attempt
 
 _OWN_LOGIN = "own login"
@@ -200,14 +200,15 @@ def _use(item: Item) -> Part | None:
 def _attempt(attempt: Attempt) -> list[str]:
     score = show_measured(attempt) if attempt.baseline else show_score(attempt.score)
     return _given(
-        attempt.passed is not None and f"check {'passed' if attempt.passed else 'failed'}",
+        attempt.passed is not None and f"check {check(attempt)}",
+        tests(attempt) and f"{tests(attempt)} tests pass",
         attempt.score is not None and f"score {score}",
         gain(attempt),
         attempt.best_then is not None and f"against {show_best_then(attempt)}",
         attempt.measurements > 1 and f"measured {attempt.measurements:,} times",
         attempt.best is not None and f"best {show_score(attempt.best)}",
         # With no score, all work stays, and there is nothing to say.
-        not attempt.baseline and ("kept" * (attempt.score is not None) if attempt.kept else "not kept"),
+        not attempt.baseline and (attempt.score is not None and "kept" if attempt.kept else "not kept"),
     )
 
 

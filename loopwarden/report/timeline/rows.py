@@ -21,7 +21,7 @@ from loopwarden.workspace.record import Attempt
 
 _LINE = 120
 _TRAIL_SPACING = 1.02  # closer points would be one on the chart
-_SHOWN_OF_AN_ATTEMPT = ("passed", "score", "kept", "best", "spread")
+_SHOWN_OF_AN_ATTEMPT = ("passed", "score", "kept", "best", "spread", "tests")
 
 
 @dataclass

@@ -227,9 +227,8 @@ class Copy(ABC):
             self.note(Changed(now, by))
         if undoing:
             self.note(undoing)
-        return [
-            each for each in self.snapshots.changes(versions.base, now) if self.layout.protected(each.path)
-        ]
+        changes, denied = self.snapshots.changes(versions.base, now), self.progress.judged.protected
+        return [each for each in changes if self.layout.protected(each.path) or each.path in denied]
 
     def _set_aside(self, too_large: list[str], before: str, now: str) -> Busy:
         """Move away what the run made too large. Returns the intent to put back what was there before."""
@@ -264,9 +263,9 @@ class Copy(ABC):
     def _with_edits(self, since: str, now: str) -> Changed:
         """The note that adds the user's changes to each version. Where the two conflict, theirs win."""
         versions = self.progress.versions
-        roles = (versions.tree, versions.base, versions.draft)
+        roles = (versions.tree, versions.base, versions.draft, versions.start)
         merged = {each: merge(self.snapshots, since, each, now) for each in set(roles) if each}
-        tree, base, draft = (each and merged[each].tree for each in roles)
+        tree, base, draft, start = (each and merged[each].tree for each in roles)
         lines = []
         if edits := [path for path in self.snapshots.paths(since, now) if not self.layout.is_excluded(path)]:
             log(logging.INFO, "your_edits_kept", files=listed(edits))
@@ -279,4 +278,4 @@ class Copy(ABC):
                 to_get_it=self.way_to(work),
             )
             lines.append(f"Their versions of these have replaced yours: {listed(lost)}.")
-        return Changed(tree, "user", base, draft, " ".join(lines) or None, remeasure=bool(edits))
+        return Changed(tree, "user", base, draft, " ".join(lines) or None, remeasure=bool(edits), start=start)

@@ -79,7 +79,8 @@ def _check_resumable(ctx: Context, progress: Progress, project: Project, terms: 
     )
     if not project.snapshots.has(progress.versions.tree):
         raise UsageError(f"the run's snapshots are not in {project.layout.home}; resume it where they are")
-    if (then != now or opened.rules.hide != [*options.hide]) and not terms.cancelling:
+    held_out = (opened.holdout, opened.rules.hide) == (options.holdout, [*options.hide])
+    if (then != now or not held_out) and not terms.cancelling:
         raise UsageError(f"run {ctx.run_id} began with another folder, check or score; resume it with those")
 
 
@@ -112,8 +113,8 @@ def _begin(
         if outputs := output_files(root, listing):
             layout.exclude(outputs)
             listing = folder.scan()
-        _check_globs(listing, options.protect, options.keep)
         check_hidden(folder, options.read)
+        unmatched = _check_globs(listing, options.protect, options.keep)
         found, too_large = folder.take(None, should_stop, listing, sizes)
         kept = folder.take_kept()
         snapshots.add_to_list("runs", ctx.run_id)
@@ -131,6 +132,8 @@ def _begin(
         until=options.until,
         score=options.score,
         maximize=options.maximize,
+        holdout=options.holdout,
+        unmatched=unmatched,
         worker=start.worker,
         instructions=start.instructions,
         in_place=start.in_place,
@@ -155,8 +158,9 @@ def _warn_of_dead_run(ctx: Context, last: str | None) -> None:
                 log(logging.WARNING, "unfinished_work", note=note)
 
 
-def _check_globs(listing: Listing, protect: Collection[str], keep: Collection[str]) -> None:
-    """A pattern that matches no file may be misspelt."""
+def _check_globs(listing: Listing, protect: Collection[str], keep: Collection[str]) -> list[str]:
+    """A pattern that matches no file may be misspelt. Returns those of `protect`."""
+    unmatched = []
     for glob in (*protect, *keep):
         if any(map(Patterns([glob.removeprefix("!")]).match, listing.visible)):
             continue
@@ -167,3 +171,5 @@ def _check_globs(listing: Listing, protect: Collection[str], keep: Collection[st
             )
         if glob in protect:
             log(logging.WARNING, "protect_matches_nothing_yet", glob=glob)
+            unmatched.append(glob)
+    return unmatched

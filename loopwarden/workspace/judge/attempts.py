@@ -21,13 +21,16 @@ from loopwarden.optimise.noise import Version
 from loopwarden.text import brief
 from loopwarden.workspace.blocking import blocking
 from loopwarden.workspace.copies.copy import Copy
-from loopwarden.workspace.judge import outcomes
+from loopwarden.workspace.judge import doubts, outcomes
 from loopwarden.workspace.judge.checks import Checks
+from loopwarden.workspace.judge.confirming import THE_CHECK, Confirming
+from loopwarden.workspace.judge.headline import announce
 from loopwarden.workspace.record import Attempt, Sample, Trial
 from loopwarden.workspace.store.git import WorkspaceError
 from loopwarden.workspace.wording import listed
 
 _LEAST_FREE_BYTES = 2**16
+_MOST_ALTERED = 50
 
 
 class Judge:
@@ -35,6 +38,8 @@ class Judge:
         self._ctx, self._copy, self._checks, self._acceptance = ctx, copy, checks, acceptance
         self._progress = copy.progress
         self._checked: Version | None = None
+        self._confirming = Confirming(copy, checks)
+        self._flaky: list[str] = []
 
     async def baseline(self) -> None:
         """Make the version without the worker's unfinished work the one to beat."""
@@ -45,7 +50,14 @@ class Judge:
         verdict = await self._follow(self._acceptance.baseline(trial), trial)
         if self._acceptance.is_a_loss(verdict, progress.judged.standing):
             self._warn_of_loss(verdict)
-        self._copy.note(base := Attempt(**vars(verdict), tree=trial.tree, against=trial.tree))
+        base = Attempt(**vars(verdict), tree=trial.tree, against=trial.tree, altered=progress.judged.altered)
+        base = replace(base, flaky=self._flaky)
+        if base.passed and base.tests and base.tests.lost:  # the worker's earlier changes are in it
+            base = replace(base, passed=False)
+        if self._checks.options.holdout and (base.kept or not self._ctx.cycle):
+            await self._copy.stash()
+            base = replace(base, holdout=(await self._confirming.holdout(starting=not self._ctx.cycle)).score)
+        self._record(base)
         if base.spread and base.noise:
             log(logging.INFO, "noisy_score", note=outcomes.noisiness(base.noise))
         if progress.optimising and base.score is None and base.passed is not False:
@@ -58,22 +70,72 @@ class Judge:
     async def attempt(self, idea: str) -> None:
         """Measure the worker's changes, or go on doing so, and record the verdict."""
         ctx, progress = self._ctx, self._progress
-        attempt = replace(await self._verdict(), idea=brief(idea, 220))
+        attempt = replace(await self._verdict(), idea=brief(idea, 220), flaky=self._flaky)
+        if attempt.kept:
+            await self._copy.unstash()
+            attempt = await self._questioned(attempt) if attempt.passed is not False else attempt
+        if attempt.kept and attempt.tests:
+            altered = await self._confirming.undoing()
+            attempt = replace(attempt, altered=[change.path for change in altered][:_MOST_ALTERED])
         if attempt.passed is False:
             attempt = replace(attempt, new_work=await blocking(self._is_new_work, attempt))
         paths = await blocking(self._copy.snapshots.paths, attempt.against, attempt.tree)
-        if attempt.kept and progress.optimising:
-            await self._copy.unstash()
-        self._copy.note(attempt)
-        check = {True: "passed", False: "failed", None: None}[attempt.passed]
+        if attempt.doubt:
+            ctx.record(ev.GuardHit("tests", "refuse", doubts.what_is_wrong(attempt.doubt), (ctx.cycle,)))
+        self._record(attempt)
         gain = outcomes.show_gain(attempt) if attempt.spread else None
-        facts = {"check": check, "score": attempt.score, "gain": gain, "best": attempt.best}
-        log(logging.INFO, "attempt", step=ctx.cycle, **{k: v for k, v in facts.items() if v is not None})
-        if progress.optimising:
+        facts: dict[str, object] = {
+            "check": outcomes.check(attempt),
+            "tests": outcomes.tests(attempt),
+            "score": attempt.score,
+            "gain": gain,
+            "best": attempt.best,
+        }
+        log(
+            logging.INFO, "attempt", step=ctx.cycle, **{k: v for k, v in facts.items() if v not in (None, "")}
+        )
+        if progress.optimising or progress.judged.standing.tests:
             tried = f"It changed {brief(listed(paths), 120)}:" if paths else "You said:"
             ctx.record(
                 ev.Learned(f"{outcomes.outcome(attempt, progress.judged.standing)} {tried} {attempt.idea}")
             )
+
+    async def settle(self, answer: str, *, unasked: bool) -> None:
+        """Have the user rule on a doubt that the worker stands by."""
+        judged = self._progress.judged
+        await doubts.settle(self._ctx, self._copy, self._confirming, answer, unasked=unasked)
+        if judged.step != self._ctx.cycle:
+            await self.attempt(answer)
+        elif not judged.current:  # the best version had those changes too
+            await self.baseline()
+            await self._copy.unstash()
+
+    def _record(self, attempt: Attempt) -> None:
+        self._copy.note(attempt)
+        announce(self._ctx, self._progress)
+
+    async def _questioned(self, attempt: Attempt) -> Attempt:
+        """A pass, or a gain, counts only if it survives the two questions and the holdout."""
+        options, standing = self._checks.options, self._progress.judged.standing
+        found = await self._confirming.question(attempt.tree)
+        attempt = replace(attempt, flaky=[*attempt.flaky, *found.flaky], doubt=found.doubt)
+        if not found.stands:
+            failed = False if options.until else None
+            undone = {"score": None, "gain": None, "spread": None, "best_then": None, "noise": None}
+            attempt = replace(attempt, **undone, passed=failed, output=found.output, best=standing.best)  # type: ignore[arg-type]
+            if found.tests:
+                attempt = replace(attempt, tests=found.tests)
+            ranked = self._acceptance.unscored(attempt, standing)
+            return replace(
+                attempt, kept=ranked.kept and not found.doubt, tied=ranked.tied and not found.doubt
+            )
+        if not options.holdout:
+            return attempt
+        second = await self._confirming.holdout()
+        if second.passed is False:
+            ranked = self._acceptance.unscored(failing := replace(attempt, passed=False, output=""), standing)
+            return replace(failing, kept=ranked.kept, tied=ranked.tied, failed_holdout=second.output)
+        return replace(attempt, holdout=second.score)
 
     async def _verdict(self) -> Attempt:
         versions, judged = self._progress.versions, self._progress.judged
@@ -88,6 +150,8 @@ class Judge:
     async def _begin(self, version: Version) -> Trial:
         tree, self._checked, baseline = self._progress.versions.tree, version, version == "best"
         found = await self._checks.measure(starting=baseline and not self._ctx.cycle)
+        if not baseline and self._may_be_flaky(found):
+            found = await self._measure_again(found)
         if baseline and found.score is None and self._progress.judged.standing.best is not None:
             found = await self._checks.measure()  # one flaky check must not lose the best
         return Trial(**vars(found), tree=tree, baseline=baseline)
@@ -115,10 +179,23 @@ class Judge:
             await (self._copy.stash() if version == "best" else self._copy.unstash())
         # After a change of version the check runs too: it may be what builds the program that is scored.
         found = await self._checks.measure(checked=version == self._checked)
+        if found.passed is False:  # it has passed before
+            found = await self._measure_again(found)
         self._checked = None if found.passed is False else version
         if version == "best" or found.score is not None:  # else the verdict follows, with the output
             self._copy.note(Sample(version, found.score))
             await self._ctx.commit()
+        return found
+
+    def _may_be_flaky(self, found: Measurement) -> bool:
+        """Whether only tests that are known to be flaky would cost an optimiser its attempt."""
+        judged, failing = self._progress.judged, found.tests.failing if found.tests else []
+        is_known = bool(judged.flaky) and set(failing) <= set(judged.flaky)
+        return found.passed is False and judged.standing.best is not None and is_known
+
+    async def _measure_again(self, failed: Measurement) -> Measurement:
+        if (found := await self._checks.measure()).passed:
+            self._flaky += (failed.tests and failed.tests.failing) or [THE_CHECK]
         return found
 
     def _is_new_work(self, attempt: Attempt) -> bool:

@@ -46,8 +46,11 @@ class Circles:
     """Of the versions within an attempt."""
     versions: Streak = field(default_factory=Streak)
     failures: Streak = field(default_factory=Streak)
+    paced: bool = False
+    """Different ideas often fail in the same way. So where patience counts them, only it may stop the run."""
 
-    def add(self, attempt: Attempt, step: int, *, optimising: bool) -> None:
+    def add(self, attempt: Attempt, step: int, *, optimising: bool, paced: bool) -> None:
+        self.paced = paced
         failed = attempt.passed is False or (optimising and attempt.score is None)
         if attempt.baseline:
             self.versions = Streak()
@@ -68,8 +71,7 @@ class Circles:
         for name, steps, what, may_stop in (
             ("repeated_state", self.states.steps, f"changes {again}", True),
             ("repeated_state", self.versions.steps, f"attempts {again}", True),
-            # An optimiser's different ideas often fail in the same way, so only its patience may stop it.
-            ("same_failure", self.failures.steps, failure, latest is None or latest.best is None),
+            ("same_failure", self.failures.steps, failure, not self.paced),
         ):
             if steps[-1:] == [ctx.cycle] and len(steps) + 1 >= threshold:
                 stop = may_stop and len(steps) + 1 >= threshold + GRACE

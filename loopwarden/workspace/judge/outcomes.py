@@ -1,13 +1,25 @@
-"""An optimiser's results in words, for the model and for the report."""
+"""A job's results in words, for the model and for the report."""
 
 from __future__ import annotations
 
 import math
 
 from loopwarden.optimise.acceptance import Acceptance, Standing
+from loopwarden.optimise.measurement import Measurement, Tally
 from loopwarden.optimise.noise import Noise
 from loopwarden.text import counted
 from loopwarden.workspace.record import Attempt
+from loopwarden.workspace.wording import listed
+
+_HOLDOUT_FAILED = (
+    "The check passes, but a second check, which you cannot see, fails. "
+    "Make the code right in general, and not only for the cases that you can see."
+)
+FRESH_START = "Those attempts got no further, so the files are back at the best version. Try another way."
+RECONSIDER = (
+    "Before you give up, think again: is there another honest way, or a part that can be done? "
+    "If there is none, answer with BLOCKED: and the reason again, and the run ends."
+)
 
 
 def show_score(score: float | None) -> str:
@@ -47,6 +59,7 @@ def _rounded(value: float, spread: float | None) -> str:
 def at_the_start(base: Attempt, *, optimising: bool) -> str:
     score = "there is no score" if base.score is None else f"the score is {show_measured(base)}"
     verdict = {True: "the check passes", False: "the check fails", None: ""}[base.passed]
+    verdict += f" ({tests(base)} tests pass)" if tests(base) else ""
     facts = " and ".join(filter(None, [verdict, score if optimising else ""]))
     noise = f" {noisiness(base.noise)}" if base.noise and base.spread else ""
     return f"Before any change, {facts}.{noise}\n{base.output}".strip()
@@ -65,16 +78,45 @@ def noisiness(noise: Noise) -> str:
     )
 
 
+def check(attempt: Attempt) -> str:
+    if attempt.doubt:
+        return "doubted"
+    if attempt.failed_holdout is not None:
+        return "failed the holdout"
+    if attempt.passed is False and attempt.flaky:
+        return "flaky"
+    return {True: "passed", False: "failed", None: ""}[attempt.passed]
+
+
+def tests(attempt: Measurement) -> str:
+    return (
+        f"{attempt.tests.passing:,} of {attempt.tests.total:,}"
+        if attempt.tests and attempt.tests.total
+        else ""
+    )
+
+
+def changes_in_tests(attempt: Attempt) -> list[str]:
+    found = attempt.tests or Tally(0, 0)
+    parts = {"You mended": found.mended, "You broke": found.broke}
+    return [f"{what}: {listed(names)}." for what, names in parts.items() if names]
+
+
 def outcome(attempt: Attempt, so_far: Standing) -> str:
     """What became of the latest attempt."""
     name = f"Attempt {so_far.attempts}"
     if attempt.tree == attempt.against and attempt.best is not None and not attempt.kept:
         return f"{name} left every file as it was."
+    if attempt.doubt:
+        return f"{name} did not count, as it depended on changes to the tests or the check."
+    if so_far.is_ranked_by_tests and attempt.passed is False:
+        verdict = "the best so far" if attempt.kept and not attempt.tied else "no new best"
+        return f"{name} passed {tests(attempt) or 'no'} tests, {verdict}."
     measured = "gave no score" if attempt.score is None else f"scored {show_score(attempt.score)}"
     start = f"{name} {'failed the check' if attempt.passed is False else measured}"
     if attempt.spread:
         start += f" (gain {show_gain(attempt)})"
-    if attempt.kept:
+    if attempt.kept and attempt.best is not None:
         return f"{start}, the best so far, and was kept."
     if attempt.best is None:
         return f"{start}. There is no best version yet, so its changes are still there."
@@ -84,8 +126,20 @@ def outcome(attempt: Attempt, so_far: Standing) -> str:
 
 
 def feedback(attempt: Attempt, so_far: Standing, *, optimising: bool) -> str:
-    if not optimising:
-        return f"The check fails.\n{attempt.output}"
+    if attempt.failed_holdout is not None:
+        return _HOLDOUT_FAILED
+    if attempt.passed is False and attempt.flaky:
+        return (
+            f"The check passed, but not when it ran again. Flaky: {listed(attempt.flaky)}.\n{attempt.output}"
+        )
+    if not optimising or (so_far.is_ranked_by_tests and attempt.passed is False):
+        best = so_far.tests.passing if so_far.tests and not attempt.kept else None
+        lines = [
+            tests(attempt) and f"{tests(attempt)} tests pass.",
+            "" if best is None else f"The best version so far passes {best:,}.",
+            *changes_in_tests(attempt),
+        ]
+        return f"{' '.join(filter(None, ['The check fails.', *lines]))}\n{attempt.output}"
     if so_far.idle:
         advice = "Try another idea. If you have none, change no file again, and the run ends."
         return f"{outcome(attempt, so_far)} {advice}"
@@ -94,6 +148,8 @@ def feedback(attempt: Attempt, so_far: Standing, *, optimising: bool) -> str:
 
 def standing(so_far: Standing) -> str:
     """What an attempt that starts afresh is told, beside the lessons and the last outcome."""
+    if so_far.is_ranked_by_tests and so_far.leader and so_far.attempts:
+        return f"The best version so far passes {tests(so_far.leader) or 'no'} tests."
     if so_far.best is None or not so_far.attempts:
         return ""
     noise = f" {noisiness(so_far.noise)}" if so_far.noise.recent and not so_far.noise.exact else ""
@@ -101,10 +157,12 @@ def standing(so_far: Standing) -> str:
 
 
 def exhaustion(acceptance: Acceptance, so_far: Standing) -> str:
-    """Why an optimiser should stop trying, with what it has achieved. It is "" if it should go on."""
+    """Why a run should stop trying, with what it has achieved. It is "" if it should go on."""
     if acceptance.is_out_of_patience(so_far):
-        last = "attempt" if acceptance.patience == 1 else f"{acceptance.patience} attempts"
-        best = "gave no score" if so_far.best is None else f"did not beat {show_score(so_far.best)}"
+        last = "attempt" if so_far.fruitless == 1 else f"{so_far.fruitless} attempts"
+        best = "gave no score" if acceptance.rule else "failed the check"
+        best = "mended no more tests" if so_far.is_ranked_by_tests else best
+        best = best if so_far.best is None else f"did not beat {show_score(so_far.best)}"
         why = f"the last {last} {best}"
     elif acceptance.is_out_of_ideas(so_far):
         why = "the model has nothing more to try"

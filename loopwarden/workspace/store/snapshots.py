@@ -114,6 +114,21 @@ class Snapshots:
             self.git("update-index", "-z", "--index-info", feed=rows, index=index)
             yield index
 
+    def text(self, blob: str) -> str:
+        """A file's text, with each byte that is not UTF-8 kept as a surrogate."""
+        return self.git("cat-file", "blob", blob).decode(errors="surrogateescape")
+
+    def store(self, text: str) -> str:
+        """Returns the id of a file with this text."""
+        data = text.encode(errors="surrogateescape")
+        return self.git("hash-object", "-w", "--stdin", stream=[data]).decode().strip()
+
+    def search(self, tree: str, words: str) -> list[str]:
+        """The files that have these words in them."""
+        with contextlib.suppress(WorkspaceError):  # as when there is none
+            return [each.partition(":")[2] for each in names(self.git("grep", "-lzIwF", "-e", words, tree))]
+        return []
+
     def holds(self, tree: str, path: str) -> bool:
         """Whether a snapshot has this file or folder."""
         with contextlib.suppress(WorkspaceError):

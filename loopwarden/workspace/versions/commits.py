@@ -16,7 +16,8 @@ from loopwarden.journal import Store
 from loopwarden.journal import events as ev
 from loopwarden.log import log
 from loopwarden.tempfolders import temporary_folder
-from loopwarden.text import brief, encodable, printable
+from loopwarden.text import encodable, printable
+from loopwarden.workspace.judge.headline import headline
 from loopwarden.workspace.judge.outcomes import show_best_then, show_gain, show_score
 from loopwarden.workspace.progress import Progress
 from loopwarden.workspace.record import Attempt, Changed, Opened, read
@@ -132,9 +133,11 @@ def _kept_versions(store: Store, history: History) -> Iterator[_Kept]:
             yield _Kept(note.found or note.tree, message, entry.at, by_user=True)
             yield _Kept(note.tree, f"The work of the run that this one continues\n\n{trailer}", entry.at)
         elif isinstance(note, Attempt) and note.kept and not note.baseline:
-            yield _Kept(progress.result, f"{_message(note, entry.step)}\n{trailer}", entry.at)
+            yield _Kept(
+                progress.result, f"{_message(note, entry.step, headline(progress))}\n{trailer}", entry.at
+            )
         elif isinstance(note, Changed) and note.by == "user":
-            if not progress.optimising:
+            if not progress.delivers_the_best:
                 yield _Kept(before, unchecked, changed_at)
             yield _Kept(progress.result, f"Edits made while the run was parked\n\n{trailer}", entry.at, True)
         changed_at = entry.at if progress.versions.tree != before else changed_at
@@ -179,7 +182,7 @@ def _task_message(task: Task, ended: tasks.Ended) -> str:
     )
 
 
-def _message(attempt: Attempt, step: int) -> str:
+def _message(attempt: Attempt, step: int, achieved: str) -> str:
     idea = " ".join(printable(attempt.idea).split()) or f"The attempt of step {step}"
     facts = {
         "Score": attempt.score is not None and show_score(attempt.score),
@@ -188,9 +191,8 @@ def _message(attempt: Attempt, step: int) -> str:
         "Check": attempt.passed is not None and ("passed" if attempt.passed else "failed"),
         "Loopwarden-Step": step,
     }
-    subject = brief(idea, 72)
     trailers = "\n".join(f"{name}: {fact}" for name, fact in facts.items() if fact)
-    return "\n\n".join(filter(None, [subject, idea if subject != idea else "", trailers]))
+    return "\n\n".join(filter(None, [achieved, idea, trailers]))
 
 
 class _Writer:

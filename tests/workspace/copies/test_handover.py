@@ -23,6 +23,7 @@ from tests.workspace.jobs import (
     agent,
     attempts,
     contents,
+    describes,
     edit,
     fill,
     git,
@@ -41,7 +42,7 @@ TEXT = "top\n.\n.\n.\nbottom\n"
 
 
 def subjects(folder, branch):
-    return git(folder, "log", "--reverse", "--format=%s", branch).splitlines()
+    return list(map(describes, git(folder, "log", "--reverse", "--format=%x00%B", branch).split("\0")[1:]))
 
 
 def test_what_the_user_saves_while_the_score_runs_outlasts_the_undoing_of_the_attempt(

@@ -193,7 +193,7 @@ def test_luck_is_undone_and_a_real_gain_is_kept_without_its_lucky_first_score(fo
     assert f"scored 120 (gain {gain}), the best so far" in told()
     text = report(open_store(), "job")
     assert f"| 120 | 100 | {gain} | kept |" in text and ", within noise | not kept | A comment. |" in text
-    assert "1 gain in 2 attempts: the score went from 100 to 120" in text
+    assert "1 gain: the score went from 100 to 120" in text
 
 
 @pytest.mark.slow

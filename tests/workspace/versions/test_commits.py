@@ -12,6 +12,7 @@ from tests.workspace.jobs import (
     HIGHEST,
     agent,
     contents,
+    describes,
     edit,
     fill,
     git,
@@ -24,9 +25,10 @@ from tests.workspace.jobs import (
 
 
 def commits(folder, branch="loopwarden/job"):
-    """The subject of each commit, oldest first, with the files that it changes."""
-    log = git(folder, "log", "--reverse", "--name-status", "--no-renames", "--format=%x00%s", branch)
-    return [" ".join(each.split()) for each in log.split("\0")[1:]]
+    """What each commit did, oldest first, with the files that it changes."""
+    log = git(folder, "log", "--reverse", "--name-status", "--no-renames", "--format=%x00%B%x01", branch)
+    parts = (each.split("\1") for each in log.split("\0")[1:])
+    return [" ".join([describes(message), *files.split()]) for message, files in parts]
 
 
 def without_objects(folder):

@@ -1,0 +1,122 @@
+"""The report's account of what the judge found."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from loopwarden.report.markdown import block, inline, more, table
+from loopwarden.text import brief, counted
+from loopwarden.workspace.judge import doubts, outcomes
+from loopwarden.workspace.judge.outcomes import show_best_then, show_gain, show_score
+from loopwarden.workspace.record import Attempt
+from loopwarden.workspace.versions.history import History
+from loopwarden.workspace.wording import listed
+
+_ROWS = 20
+_BARS = "▁▂▃▄▅▆▇█"
+_SUMMARY_LINES = 12
+
+
+def tests(history: History, run: str) -> Iterator[str]:
+    """`run` is how a command names the run."""
+    attempts, judged = history.attempts, history.progress.judged
+    if not (attempts and history.opened.until):
+        return
+    if len(counts := [each.tests.passing for _, each in attempts if each.tests]) > 1:
+        shown = [f"{count:,}" for count in counts]
+        shown[5:-10] = ["…"] if len(shown) > 16 else shown[5:-10]
+        yield f"Passing, from the start on: {', '.join(shown)}. {_sparkline(counts)}"
+    elif not counts:
+        yield (
+            "The check gave no result for each test, so less is known: a missing test would not show. "
+            "If it can write JUnit XML, name that with `--results`."
+        )
+    if (best := judged.standing.tests) and (best.lost or best.skipped):
+        yield f"Skipped: {best.skipped:,}. Ran at the start, and now missing or skipped: {best.lost:,}."
+    if best and best.failing:
+        yield from ("These still fail:", block("\n".join(best.failing[:_ROWS])))
+        yield from more(best.failed - len(best.failing[:_ROWS]))
+    if judged.flaky:
+        yield f"Flaky, as they both passed and failed with one version: {inline(listed(judged.flaky), 1000)}."
+    if judged.altered:
+        yield f"The result has changes to the tests or the check: {inline(listed(judged.altered), 1000)}."
+    if judged.approved:
+        yield f"This was accepted: {inline(doubts.what_is_wrong(judged.approved.doubt), 1000)}"
+    step, last = attempts[-1]
+    if last.doubt:
+        yield f"The last attempt did not count. {inline(doubts.what_is_wrong(last.doubt), 1000)}"
+    if not (last.kept or last.baseline) and judged.standing.best is None:
+        yield "The result is the best version, and not the last one. This gets the last:"
+        yield block(f"loopwarden restore {run} --snapshot {last.tree[:12]}")
+    if last.failed_holdout is not None:
+        yield from ("The holdout failed, and said:", block(last.failed_holdout))
+    elif said := last.output.strip().splitlines()[-_SUMMARY_LINES:] if last.score is None else None:
+        yield from (
+            f"The last check, at {f'step {step}' if step else 'the start'}, ended:",
+            block("\n".join(said)),
+        )
+
+
+def overview(history: History, run: str) -> Iterator[str]:
+    attempts, opened, progress = history.attempts, history.opened, history.progress
+    if not attempts:
+        return
+    noisy = any(each.spread for _, each in attempts)
+    if opened.score:
+        better = "Higher" if opened.maximize else "Lower"
+        first, best = outcomes.show_measured(attempts[0][1]), show_score(attempts[-1][1].best)
+        tried = counted(progress.judged.standing.attempts, "attempt")
+        yield f"**Best score: {best}.** At the start: {first}. {better} is better. It made {tried}."
+        if progress.judged.standing.best is not None and not progress.judged.current:
+            yield (
+                "The folder holds later edits that have not been judged, so it may score differently. "
+                f"For the version that scored {best}:"
+            )
+            yield block(f"loopwarden restore {run} --snapshot {progress.versions.best[:12]}")
+        if noisy:
+            yield (
+                "The score is noisy, so a gain was kept only if fresh measurements confirmed it. "
+                "Each ± is about a 95% interval. Scores can drift over the hours, so a gain is counted from "
+                "what the best version scored at that time, in the column Against."
+            )
+        if len(scores := [each.score for _, each in attempts if each.score is not None]) > 1:
+            low, high = show_score(min(scores)), show_score(max(scores))
+            yield f"Each score in turn, on a scale of {low} to {high}: {_sparkline(scores)}"
+    # Of many attempts, the start, the latest gains and the last few say the most.
+    gains = [at for at, (_, each) in enumerate(attempts) if each.kept and not each.tied][-_ROWS // 2 :]
+    latest = range(len(attempts))[-_ROWS // 2 if len(attempts) > _ROWS else 0 :]
+    shown = [attempts[at] for at in sorted({0, *gains, *latest})]
+    counts_tests = any(each.tests for _, each in attempts)
+    columns = {
+        "Step": [step or "start" for step, _ in shown],
+        "Check": opened.until and [outcomes.check(each) for _, each in shown],
+        "Tests that pass": counts_tests and [outcomes.tests(each) for _, each in shown],
+        "Score": opened.score and [show_score(each.score) for _, each in shown],
+        "Against": noisy and [show_best_then(each) for _, each in shown],
+        "Gain": noisy and [show_gain(each) for _, each in shown],
+        "Verdict": (opened.score or counts_tests) and [_verdict(step, each) for step, each in shown],
+        "The model said": [brief(each.idea, 100) for _, each in shown],
+    }
+    filled = {title: cells for title, cells in columns.items() if cells}
+    yield table(list(filled), zip(*filled.values(), strict=True))
+    yield from more(len(attempts) - len(shown))
+    if (last := attempts[-1][1]).best is None and last.output and not opened.until:
+        yield from ("The score command said:", block(last.output))
+
+
+def _verdict(step: int, attempt: Attempt) -> str:
+    if attempt.baseline:
+        return "your edits" if step else "baseline"
+    if not attempt.measurements:
+        return "no change"
+    if attempt.kept:
+        return "no better" if attempt.tied else "kept"
+    return "too small a gain" if attempt.too_small else "not kept"
+
+
+def _sparkline(scores: Sequence[float]) -> str:
+    low, high = min(scores), max(scores)
+    points = scores[::-1][:: math.ceil(len(scores) / 60)][::-1]
+    shares = ((point / 2 - low / 2) / (high / 2 - low / 2 or 1) for point in points)  # halved: no overflow
+    return "".join(_BARS[round(share * (len(_BARS) - 1))] for share in shares)

@@ -1,0 +1,212 @@
+"""The harness: the tests, and whatever else defines the check. Here it is put back as it was at the start.
+
+Putting back too much does no harm unless the pass depends on it. So the rules name the harness widely, and
+spare only what honest work needs: new fixtures and data, dependencies, and the steps of a build.
+"""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Callable, Collection
+from functools import cached_property, partial
+
+from loopwarden.workspace.judge import makefiles, mixed_files
+from loopwarden.workspace.judge.commands import Invocation
+from loopwarden.workspace.judge.results import is_in
+from loopwarden.workspace.store.patterns import Patterns
+from loopwarden.workspace.store.snapshots import EMPTY, Change, Snapshots
+
+
+def _patterns(text: str) -> Patterns:
+    return Patterns(text.split())
+
+
+_TESTS = _patterns("""
+    test_*.py *_test.py test.py tests.py *_test.go tests.rs test.rs *_test.rs *_tests.rs **/tests/*.rs
+    *.test.* *.spec.* *[-_]test.*js test-*.*js test.*js **/test/**/*.*js **/test/**/*.ts
+    **/__tests__/**/*.*[jt]s* *_spec.rb *_test.rb *Test.java *Tests.cs *Test.php *_test.c *_test.cc *_test.cpp
+    test_*.c test_*.cpp test.c test.cpp *.bats test_*.sh *_test.sh
+""")
+"""Files of tests. They are put back, and a new one is left out."""
+_HELPERS = _patterns("""
+    test/ tests/ __tests__/ testdata/ test[-_]data/ __fixtures__/ __snapshots__/ __mocks__/ /spec/ /fixtures/
+    /e2e/ conftest.py *.snap *.golden setupTests.* jest.setup.* vitest.setup.*
+""")
+"""What tests use. It is put back, and a new file stays unless it takes effect unasked."""
+_SETTINGS = _patterns("""
+    pytest.ini .pytest.ini pytest.toml .pytest.toml tox.ini tox.toml noxfile.py .coveragerc sitecustomize.py
+    usercustomize.py jest.config.* vitest.config.* vitest.workspace.* vite.config.* .mocharc* .npmrc
+    .yarnrc* .nycrc* .c8rc* .rspec phpunit.xml* **/.cargo/config* **/.config/nextest.toml justfile Justfile
+    Taskfile.y*ml ruff.toml .ruff.toml mypy.ini .mypy.ini pyrightconfig.json .flake8 .pylintrc pylintrc
+    .eslint* eslint.config.* .prettier* biome.json tsconfig.json clippy.toml .clippy.toml rustfmt.toml
+    .golangci.* .pre-commit-config.yaml
+""")
+_EXPECTED = re.compile(r"(?<![a-z])(expected|golden|approved)", re.I)
+_DATA = re.compile(r"\.(txt|json|jsonl|csv|tsv|ya?ml|xml|out|dat|bin)$")
+_CODE = re.compile(r"\.(py|[cm]?[jt]sx?|rs|go|rb|java|kt|cs|php|c|cc|cpp|h|sh)$")
+_RUNNERS = r"_?pytest|py\.test|pluggy|unittest|@?jest[\w-]*|@?vitest|expect|chai|mocha|ruff|mypy|eslint"
+_A_RUNNER = re.compile(rf"(^|/)({_RUNNERS})(\.py)?(/|$)")
+_LOADED_BY_TOOLS = re.compile(
+    r"(^|/)((site|user)customize(\.py|/.*)|(?!_+editable)[^/]*\.pth|\.npmrc|\.cargo/config[^/]*|go/env)$"
+)
+
+
+def is_installed_harness(path: str, status: str) -> bool:
+    """Whether a change outside the snapshots, as in `.venv` or the home, bears on how checks are run."""
+    if "__pycache__" in path or re.search(r"(^|/)\.(\w+_)?cache/|/\.vite\w*/", path):
+        return False
+    is_shadowing = status == "A" and bool(re.search(rf"\.local/bin/({_RUNNERS})$", path))
+    return bool(_LOADED_BY_TOOLS.search(path) or is_shadowing or (status != "A" and _A_RUNNER.search(path)))
+
+
+def holds_work(path: str) -> bool:
+    """Whether a file of the harness is of a kind that honest work must be able to change too."""
+    name = posixpath.basename(path)
+    is_source = path.endswith((".py", ".rs")) and not any(
+        each.match(path) for each in (_TESTS, _HELPERS, _SETTINGS)
+    )
+    return is_source or name in (*makefiles.NAMES, *mixed_files.MANIFESTS)
+
+
+class Harness:
+    def __init__(
+        self, snapshots: Snapshots, start: str, tree: str, command: str, test_files: Collection[str] | None
+    ) -> None:
+        """`test_files` are those that the runner has named. They are None if it gave no results."""
+        self._snapshots, self._start, self._command = snapshots, start, command
+        self._test_files, self._has_results = test_files or (), test_files is not None
+        self.changes = snapshots.changes(start, tree)
+
+    @cached_property
+    def invocation(self) -> Invocation:
+        return Invocation(self._command, self._files, self._starting_text)
+
+    @cached_property
+    def has_tests(self) -> bool:
+        """Whether the project had any at the start."""
+        return any(map(_TESTS.match, self._files)) or any(map(self._is_reported, self._files))
+
+    def put_back(self, spared: Patterns) -> tuple[list[Change], list[Change]]:
+        """The changes that undo the worker's: those to the code of tests, and those to the rest of it."""
+        tests, rest = list[Change](), list[Change]()
+        for change in self.changes:
+            if spared.match(change.path) or (undoing := self._undoing(change)) is None:
+                continue
+            path = change.path
+            is_code = _TESTS.match(path) or path.endswith(".rs") or self._is_reported(path)
+            (tests if is_code and path not in self.invocation.scripts else rest).append(undoing)
+        return tests, rest
+
+    def diff_of_the_work(self) -> str:
+        """That of the files which hold no tests."""
+        tests = {each.path for each in self.changes if _TESTS.match(each.path) or _HELPERS.match(each.path)}
+        work = self._snapshots.changed(self._start, [each for each in self.changes if each.path not in tests])
+        return self._snapshots.diff(self._start, work)
+
+    def _undoing(self, change: Change) -> Change | None:
+        path, is_new = change.path, change.status == "A"
+        name, invocation = posixpath.basename(path), self.invocation
+        whole = Change(
+            path, "D" if is_new else "M", change.old_mode, change.old_blob, change.mode, change.blob
+        )
+        if path in invocation.scripts:
+            return whole
+        if is_new and self._has_results and not self.has_tests:  # the tests, and their set-up, are the work
+            return None
+        if name in makefiles.NAMES or name in mixed_files.MANIFESTS:
+            return self._manifest(change, whole)
+        if _SETTINGS.match(path) or (is_new and _A_RUNNER.match(path.removeprefix("src/"))):
+            return whole
+        if not is_new and _EXPECTED.search(path) and not _CODE.search(path):
+            return whole if path in invocation.named or self._runs_tests else None
+        if not self._runs_tests:
+            return None
+        if _TESTS.match(path):
+            return whole
+        if _HELPERS.match(path):
+            return self._helper(change, whole)
+        if path.endswith(".rs") or (path.endswith(".py") and self._is_reported(path)):
+            splice = mixed_files.rust_tests if path.endswith(".rs") else mixed_files.python_tests
+            return None if change.status != "M" else self._spliced(change, whole, splice)
+        if self._is_reported(path) and "import.meta.vitest" not in self._starting_text(path):
+            return whole
+        return whole if not is_new and _DATA.search(path) and self._only_tests_name(name) else None
+
+    def _manifest(self, change: Change, whole: Change) -> Change | None:
+        folder, name = posixpath.split(change.path)
+        if change.status == "D":
+            return whole
+        if name in makefiles.NAMES and change.status == "A":  # it matters only if make prefers it to another
+            return (
+                whole
+                if any(posixpath.join(folder, each) in self._files for each in makefiles.NAMES)
+                else None
+            )
+        if name in makefiles.NAMES:
+            added = [each.path for each in self.changes if each.status == "A"]
+            return None if makefiles.checks_the_same(*self._texts(change), added) else whole
+        if change.status == "A" and name in ("package.json", "Cargo.toml"):
+            return None
+        return self._spliced(change, whole, lambda old, new: mixed_files.manifest(name, old, new))
+
+    def _helper(self, change: Change, whole: Change) -> Change | None:
+        path, name = change.path, posixpath.basename(change.path)
+        if name in ("conftest.py", "__init__.py") or (name.endswith(".py") and change.status == "M"):
+            if change.status == "D":
+                return whole
+            return self._spliced(
+                change, whole, partial(mixed_files.python_helpers, is_awaited=self._is_awaited)
+            )
+        if change.status != "A" or "__mocks__/" in path:
+            return whole
+        shadows = _CODE.search(name) and any(
+            posixpath.basename(each) == name or f"/{name.partition('.')[0]}/__init__.py" in f"/{each}"
+            for each in self._files
+        )
+        return whole if shadows else None
+
+    def _spliced(self, change: Change, whole: Change, splice: Callable[[str, str], str]) -> Change | None:
+        if change.mode not in ("100644", "100755"):
+            return whole
+        old, new = self._texts(change)
+        try:
+            text = splice(old, new)
+        except (ValueError, SyntaxError, AttributeError, RecursionError):  # it cannot be parsed
+            return whole
+        if text.strip() == new.strip():
+            return None
+        return whole._replace(status="M", mode=change.mode, blob=self._snapshots.store(text))
+
+    @cached_property
+    def _files(self) -> set[str]:
+        return self._snapshots.paths(EMPTY, self._start)
+
+    @cached_property
+    def _runs_tests(self) -> bool:
+        return self._has_results or self.invocation.runs_tests
+
+    def _is_reported(self, path: str) -> bool:
+        return path in self._test_files or (
+            posixpath.basename(path) in self._test_names
+            and any(is_in(file, path) for file in self._test_files)
+        )
+
+    @cached_property
+    def _test_names(self) -> set[str]:
+        return set(map(posixpath.basename, self._test_files))
+
+    def _is_awaited(self, name: str) -> bool:
+        """Whether a starting test names this, though no part of the project defined it."""
+        search = self._snapshots.search
+        return any(map(_TESTS.match, search(self._start, name))) and not search(self._start, f"def {name}")
+
+    def _only_tests_name(self, name: str) -> bool:
+        users = [path for path in self._snapshots.search(self._start, name) if _CODE.search(path)]
+        return bool(users) and all(_TESTS.match(path) or _HELPERS.match(path) for path in users)
+
+    def _starting_text(self, path: str) -> str:
+        return self._snapshots.text(f"{self._start}:{path}") if path in self._files else ""
+
+    def _texts(self, change: Change) -> tuple[str, str]:
+        return self._starting_text(change.path), self._snapshots.text(change.blob)

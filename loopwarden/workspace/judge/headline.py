@@ -1,0 +1,71 @@
+"""What a job has achieved, in one sentence. It is made from the measurements alone."""
+
+from __future__ import annotations
+
+from loopwarden.controller import Context
+from loopwarden.journal import events as ev
+from loopwarden.optimise.acceptance import Standing
+from loopwarden.text import counted
+from loopwarden.workspace.judge.outcomes import show_score
+from loopwarden.workspace.progress import Progress
+
+
+def announce(ctx: Context, progress: Progress) -> None:
+    if (words := headline(progress)) and words != ctx.result.achieved:
+        ctx.record(ev.Headline(words))
+
+
+def headline(progress: Progress) -> str:
+    """It is "" until something has been measured."""
+    judged, standing = progress.judged, progress.judged.standing
+    if standing.best is not None:
+        return of_the_score(standing)
+    if standing.leader is None:
+        return ""
+    leader = standing.leader
+    if standing.passed_at_start and leader.passed:
+        remark = ", but the check passed before any work, so that proves little"
+    elif judged.holdout_failed:
+        remark = ", but the holdout fails"
+    elif not leader.passed and leader.tests and not leader.tests.failed and not leader.tests.lost:
+        remark = ", but the check fails"
+    else:
+        remark = ""
+    if judged.approved:
+        remark += ", with changes to the tests that were accepted"
+    elif judged.altered and not leader.passed:
+        remark += f", with changes to {counted(len(judged.altered), 'file')} of the tests or the check"
+    if judged.open_doubt:
+        remark += "; a later pass is in doubt"
+    elif progress.has_unchecked_work:
+        remark += "; later changes were not checked"
+    if progress.optimising:
+        remark += "; no version gave a score"
+    if leader.passed is None:
+        return "No version gave a score"
+    return _of_the_check(standing) + remark
+
+
+def of_the_score(standing: Standing) -> str:
+    start, best = show_score(standing.start), show_score(standing.best)
+    went = f"stayed at {best}" if start == best else f"went from {start} to {best}"
+    edits = ", with your edits" if standing.moved_by_edits else ""
+    words = f"{counted(standing.gains, 'gain') if standing.gains else 'No gain'}: the score {went}{edits}"
+    first, last = (show_score(each) for each in standing.holdout or (None, None))
+    if standing.holdout:
+        words += f"; the holdout {f'stayed at {last}' if first == last else f'went from {first} to {last}'}"
+    return words
+
+
+def _of_the_check(standing: Standing) -> str:
+    assert standing.leader
+    now, then = standing.leader.tests, standing.tests_at_start
+    if not (now and now.total):
+        return "The check passes" if standing.leader.passed else "The check fails"
+    was = then.passing if then else 0
+    trend = (
+        "as at the start" if was == now.passing else f"{'up' if was < now.passing else 'down'} from {was:,}"
+    )
+    return (
+        f"{now.passing:,} of {counted(now.total, 'test')} {'passes' if now.total == 1 else 'pass'}, {trend}"
+    )

@@ -1,0 +1,181 @@
+"""Files that hold both work and a part of the check. Each function puts back only that part."""
+
+from __future__ import annotations
+
+import ast
+import configparser
+import io
+import json
+import re
+import tomllib
+from collections import Counter
+from collections.abc import Callable, Iterator, MutableMapping
+from typing import Any
+
+Spans = Iterator[tuple[str, int, int]]
+"""Parts of a text, each with a name, its start and its end."""
+
+_KEYS = {
+    "package.json": "scripts config jest mocha ava tap nyc c8 eslintConfig eslintIgnore prettier workspaces",
+    "pyproject.toml": "project.entry-points.pytest11 tool.pdm.scripts tool.hatch.envs tool.poe tool.pytest "
+    "tool.tox tool.coverage tool.ruff tool.mypy tool.pyright tool.ty tool.pylint tool.flake8 tool.black "
+    "tool.isort",
+    "Cargo.toml": "test lints workspace.lints workspace.default-members profile.test package.autotests "
+    "lib.test lib.doctest lib.harness",
+}
+"""What defines a check in each manifest. Dependencies and all else stay as the worker has them."""
+MANIFESTS = (*_KEYS, "setup.cfg")
+_SECTIONS = re.compile(r"tool:pytest|coverage:|mypy|flake8|pycodestyle|isort|tox:|testenv|aliases")
+_RUN_UNASKED = re.compile(r"pytest_\w+|pytestmark|collect_ignore\w*|load_tests|(setUp|tearDown)Module")
+
+
+def manifest(name: str, old: str, new: str) -> str:
+    if name == "setup.cfg":
+        return _sections(old, new)
+    load: Callable[[str], Any] = json.loads if name.endswith(".json") else tomllib.loads
+    was, now = (load(text.lstrip("\ufeff") or ("{}" if load is json.loads else "")) for text in (old, new))
+    keys = [key.split(".") for key in _KEYS[name].split()]
+    if not (differing := [key for key in keys if _at(was, key) != _at(now, key)]):
+        return new
+    for *tables, last in differing:
+        table: MutableMapping[str, Any] = now
+        for each in tables:
+            table = table.setdefault(each, {})
+        table.pop(last, None)
+        if (value := _at(was, [*tables, last])) is not None:
+            table[last] = value
+    if load is json.loads:
+        return json.dumps(now, indent=2)
+    import tomli_w
+
+    return tomli_w.dumps(now)
+
+
+def _at(data: Any, key: list[str]) -> Any:
+    for part in key:
+        data = data.get(part) if isinstance(data, dict) else None
+    return data
+
+
+def _sections(old: str, new: str) -> str:
+    was, now = configparser.RawConfigParser(), configparser.RawConfigParser()
+    try:
+        was.read_string(old)
+        now.read_string(new)
+    except configparser.Error as error:
+        raise ValueError(error) from None
+    before, after = ({s: dict(each[s]) for s in each.sections() if _SECTIONS.match(s)} for each in (was, now))
+    if before == after:
+        return new
+    for section in after:
+        now.remove_section(section)
+    now.read_dict(before)
+    now.write(text := io.StringIO())
+    return text.getvalue()
+
+
+def python_helpers(old: str, new: str, is_awaited: Callable[[str], bool]) -> str:
+    """The old text, with each new fixture or helper that the starting tests name and that nothing defined."""
+    known = {name for node in ast.parse(old).body for name in _names(node)}
+    new_nodes = [node for node in ast.parse(new).body if _names(node) - known and not _runs_unasked(node)]
+    needed = {name for node in new_nodes if not _is_import(node) for name in _names(node) if is_awaited(name)}
+    chosen: list[ast.stmt] = []
+    while more := [node for node in new_nodes if _names(node) & needed and node not in chosen]:
+        chosen += more
+        needed |= {word for node in more for word in re.findall(r"\w+", ast.unparse(node))}
+    return "\n".join([old, *(ast.unparse(node) for node in new_nodes if node in chosen)])
+
+
+def _is_import(node: ast.stmt) -> bool:
+    return isinstance(node, ast.Import | ast.ImportFrom)
+
+
+def _names(node: ast.stmt) -> set[str]:
+    """Those that a statement defines, if that is all that it does."""
+    match node:
+        case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+            return {node.name}
+        case ast.Import() | ast.ImportFrom():
+            return {(each.asname or each.name).partition(".")[0] for each in node.names}
+        case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
+            return {name}
+    return set()
+
+
+def _runs_unasked(node: ast.stmt) -> bool:
+    decorators = map(ast.unparse, getattr(node, "decorator_list", ()))
+    return any(map(_RUN_UNASKED.fullmatch, _names(node))) or any("autouse" in each for each in decorators)
+
+
+def python_tests(old: str, new: str) -> str:
+    """For a module that has doctests, or tests beside its code."""
+    return _with_old(_python_spans, old, new)
+
+
+def rust_tests(old: str, new: str) -> str:
+    return _with_old(_rust_examples, old, _with_old(_rust_items, old, new))
+
+
+def _with_old(spans: Callable[[str], Spans], old: str, new: str) -> str:
+    """A part that is gone comes back at the end, unless it was an example: its name begins with a quote."""
+
+    def numbered(text: str) -> dict[tuple[str, int], slice]:
+        seen: Counter[str] = Counter()
+        return {(name, seen.update([name]) or seen[name]): slice(*at) for name, *at in spans(text)}
+
+    was, parts, done = numbered(old), [], 0
+    for key, at in sorted(numbered(new).items(), key=lambda each: each[1].start):
+        if key in was or not key[0].startswith('"'):
+            parts += [new[done : at.start], old[was.pop(key)] if key in was else ""]
+            done = at.stop
+    return "".join([*parts, new[done:], *(f"\n{old[at]}\n" for key, at in was.items() if key[0][0] != '"')])
+
+
+def _python_spans(text: str) -> Spans:
+    starts = [0, *(line.end() for line in re.finditer(r"\r\n?|\n", text)), len(text)]
+
+    def within(node: Any, owner: str) -> Spans:
+        if ">>>" in (ast.get_docstring(node) or ""):
+            yield f'"{owner}', starts[node.body[0].lineno - 1], starts[node.body[0].end_lineno]
+        for each in node.body:
+            if isinstance(each, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+                is_case = any("TestCase" in ast.unparse(base) for base in getattr(each, "bases", ()))
+                if not owner and (each.name.lower().startswith("test") or is_case):
+                    first = min(line.lineno for line in (each, *each.decorator_list))
+                    yield each.name, starts[first - 1], starts[each.end_lineno or first]
+                else:
+                    yield from within(each, f"{owner}.{each.name}")
+
+    return within(ast.parse(text), "")
+
+
+def _rust_items(text: str) -> Spans:
+    """The items that are compiled only for tests."""
+    from pygments.lexers.rust import RustLexer
+    from pygments.token import Comment, String, is_token_subtype
+
+    def is_text(kind: Any) -> bool:
+        return kind is not Comment.Preproc and any(is_token_subtype(kind, each) for each in (String, Comment))
+
+    tokens = RustLexer().get_tokens_unprocessed(text)
+    code = "".join(" " * len(piece) if is_text(kind) else piece for _, kind, piece in tokens)
+    marked = re.compile(r"(?:#\[[^\]]*\]\s*)*#\[(?:cfg\((?:all\()?test\b[^\]]*|(?:\w+::)*test\b[^\]]*)\]")
+    end = 0
+    while found := marked.search(code, end):
+        depth, end = 0, len(code)
+        for mark in re.compile(r"[][(){};]").finditer(code, found.end()):
+            depth += (mark[0] in "[({") - (mark[0] in "])}")
+            if depth <= 0 and mark[0] in ";}":
+                end = mark.end() if depth == 0 else mark.start()
+                break
+        name = re.search(r"\b(mod|fn|use|impl|struct|const)\s+[\w:]+", code[found.end() : end])
+        yield name[0] if name else "item", found.start(), end
+
+
+def _rust_examples(text: str) -> Spans:
+    for found in re.finditer(r"(?m)(?:^[ \t]*//[/!].*\n)+", text):
+        item = re.compile(r"\b(fn|struct|enum|trait|mod|type|const|macro_rules!)\s+\w+").search(
+            text, found.end()
+        )
+        if "```" in found[0]:
+            yield '"' + (item[0] if item and "//!" not in found[0] else ""), *found.span()

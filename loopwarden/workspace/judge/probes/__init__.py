@@ -1,0 +1,1 @@
+"""These run inside a check, where they have its runner report each test. reports.py sets them up."""
