@@ -126,7 +126,7 @@ def _run(info: RunInfo, home: str | None) -> str:
 
 def _files(history: History) -> Iterator[str]:
     try:
-        sizes = history.snapshots.sizes(history.opened.tree, history.end)
+        sizes = history.snapshots.sizes(history.start_with_edits(), history.end)
     except (WorkspaceError, OSError) as error:
         yield f"Unknown: {inline(error, 500)}"
         return

@@ -92,7 +92,7 @@ class Folder:
         return self._kept().take(lambda: (self.scan().kept, ()), None, self._unlock, None, {}).tree
 
     def fill(self, contents: Contents, should_stop: ShouldStop) -> None:
-        """Write these snapshots into a folder that is empty or has had a head start, as fast as git can."""
+        """Write these snapshots into a new folder, which may have had a head start, as fast as git can."""
         self.path.mkdir(exist_ok=True)
         self._work.check_out(contents.work, should_stop)
         if contents.kept != EMPTY:

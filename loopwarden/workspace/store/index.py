@@ -96,9 +96,10 @@ class Index:
         self._git(*words, borrowing=objects, should_stop=should_stop)
 
     def check_out(self, tree: str, should_stop: ShouldStop) -> None:
-        """The folder must hold nothing but what the index has."""
+        """It replaces whatever is in its way. The files of a `guess` are taken to be untouched."""
+        how = "-m" if self._file.exists() else "--reset"
         _, sizes = both(
-            lambda: self._git("read-tree", "-m", "-u", tree, should_stop=should_stop),
+            lambda: self._git("read-tree", how, "-u", tree, should_stop=should_stop),
             lambda: self._snapshots.file_sizes(tree),
         )
         self._known = _Known(tree, sizes)

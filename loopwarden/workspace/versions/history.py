@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from loopwarden.workspace.progress import Progress, Stage
 from loopwarden.workspace.record import Attempt, Author, Changed, Opened, Undone, read
 from loopwarden.workspace.store.git import WorkspaceError
 from loopwarden.workspace.store.layout import Layout
+from loopwarden.workspace.store.merging import merge
 from loopwarden.workspace.store.outputs import output_files
 from loopwarden.workspace.store.project import Project
 from loopwarden.workspace.store.snapshots import Snapshots
@@ -96,6 +98,14 @@ class History:
         last = {path: note for _, note in self.undone for path in note.paths}
         latest = {id(note) for note in last.values()}
         return [(step, note) for step, note in self.undone if note.maybe_the_users or id(note) in latest]
+
+    def start_with_edits(self) -> str:
+        """The start, with the user's edits that resumes took up. The rest of the end is the run's work."""
+        start = self.opened.tree
+        for old, new in pairwise(self.versions):
+            if new.by == "user" and self.snapshots.has(old.tree) and self.snapshots.has(new.tree):
+                start = merge(self.snapshots, old.tree, start, new.tree).tree
+        return start
 
     def span(self, step: int) -> tuple[str, str]:
         """The folder before and after the model's work in a step. Step 0 is the start."""

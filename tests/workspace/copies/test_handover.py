@@ -303,3 +303,13 @@ def test_notes_that_were_never_handed_over_outlast_a_prune(folder):
     prune_snapshots(job.store, 0)
     copy = re.search(r"not handed over: NOTES. They stay in (\S+)\.$", job.resume("job").handover)[1]
     assert (Path(copy, "NOTES").read_text(), work(folder)) == ("read", {"n": b"1"})
+
+
+def test_the_reports_changed_files_are_the_runs_and_not_the_edits_that_it_took_up(folder):
+    fill(folder, {"both": "1\n2\n3\n4\n5\n"})
+    job = agent(folder, [write("both", "one\n2\n3\n4\n5\n"), pause, write("ours", "new\n"), "Done."])
+    job.run("the goal", run_id="job")
+    fill(folder, {"both": "one\n2\n3\n4\nfive\n", "theirs": "new\n"})
+    job.resume("job")
+    rows = re.findall(r"\| (both|ours|theirs) \| (\d) \| (\d) \|", report(job.store, "job"))
+    assert rows == [("both", "1", "1"), ("ours", "1", "0")]
