@@ -37,6 +37,7 @@ bench: .venv/.dev  ## The figures in the docs
 	$(BIN)/python -m benchmarks.kills
 	$(BIN)/python -m benchmarks.noise
 	$(BIN)/python -m benchmarks.noise_clock
+	$(BIN)/python -m benchmarks.examples
 	$(BIN)/python -m benchmarks.snapshots
 	$(BIN)/python -m benchmarks.gateway
 	$(BIN)/python -m benchmarks.page

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from benchmarks.common import machine
 from loopwarden import Agent
+from loopwarden.optimise.wording import show_gain
 from loopwarden.testing import ScriptedModel
 from loopwarden.workspace import Workspace
-from loopwarden.workspace.judge.outcomes import show_gain
 from loopwarden.workspace.versions.history import History
 
 COMMENTS, SPEED_UP_AT = 20, 10

@@ -1,61 +1,39 @@
-"""A prompt that is improved until the budget runs out, with a model in plan, evaluate and improve.
-
-The model is scripted, and needs no key, unless you name one: `python prompt_improver.py PROVIDER:NAME`.
-"""
+"""Improves a prompt until it gets every example right. The model is scripted, so it needs no key."""
 
 import itertools
-import sys
-import zlib
 
-from pydantic import BaseModel
-
-from loopwarden import Context, Controller
+from loopwarden import Controller, State
+from loopwarden.optimise import Optimiser
 from loopwarden.testing import ScriptedModel
 
-TASK = "Explain a hash table to a child."
+SUMS = [(f"{number} times 12?", str(number * 12)) for number in range(18)]
 
 
-class Grade(BaseModel):
-    score: int
-    advice: str
+def bind(controller, model):
+    def score(ctx, prompt, example):
+        question, answer = example
+        reply = ctx.call(model, question, system=prompt)
+        return reply == answer, f"It replied {reply!r}."
+
+    def rewrite(ctx):
+        return ctx.call(model, f"{job.prompt()}\n\nReply with a better prompt, and nothing else.")
+
+    job = Optimiser("Answer.", score=score, examples=SUMS[:12], holdout=SUMS[12:], maximize=True, target=1)
+    job.bind(controller)
+    controller.on_enter(State.EXECUTING, rewrite, reentrant=True)  # after a crash it may just run again
+    return job
 
 
-class Best(BaseModel):
-    prompt: str = TASK
-    score: int = 0
-    lesson: str = ""
-
-
-def bind(controller: Controller, model) -> Controller:
-    @controller.on_enter_plan
-    def rewrite(ctx: Context) -> str:
-        best = ctx.improvement or Best()
-        return ctx.call(model, f"Rewrite this prompt. {best.lesson}\n\n{best.prompt}")
-
-    @controller.on_enter_evaluate
-    def judge(ctx: Context) -> Grade:
-        return ctx.call(model, f"Grade from 0 to 100, as a prompt for '{TASK}':\n\n{ctx.plan}", output=Grade)
-
-    @controller.on_enter_improve
-    def learn(ctx: Context) -> Best:  # after a restart, this annotation gives ctx.improvement its type back
-        best, grade = ctx.improvement or Best(), ctx.assessment
-        if grade.score > best.score:
-            best = Best(prompt=ctx.plan, score=grade.score)
-            ctx.offer(best.prompt)
-        return best.model_copy(update={"lesson": ctx.call(model, f"Make one rule of this: {grade.advice}")})
-
-    return controller
-
-
-def scripted() -> ScriptedModel:
-    def reply(request):
-        number = zlib.crc32(request.messages[0].text.encode()) % 100
-        return Grade(score=number, advice="Be concrete.") if request.output_schema else f"Version {number}."
-
-    return ScriptedModel(itertools.repeat(reply), price=(3, 15))
+def pretend(request):
+    if not request.system:
+        return "Give only the number." if "Be brief." in request.messages[0].text else "Be brief."
+    answer = dict(SUMS)[request.messages[0].text]
+    return answer if "only" in request.system else f"It is {answer}."
 
 
 if __name__ == "__main__":
-    model = sys.argv[1] if sys.argv[1:] else scripted()
-    result = bind(Controller("0.05", home=".loopwarden", on_escalate="continue", cooldown=0), model).run()
-    print(f"{result.content}\nafter {result.steps} cycles and ${result.cost}: {result.detail}")
+    controller = Controller(budget=5, home=".loopwarden")
+    model = ScriptedModel(itertools.repeat(pretend), price=(3, 15))  # or "anthropic:claude-sonnet-5-5"
+    job = bind(controller, model)
+    print(controller.run().headline)  # 1 gain: the holdout went from 0 to 1, and the score went from 0 to 1
+    print(job.best)  # Give only the number.

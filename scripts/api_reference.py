@@ -17,7 +17,7 @@ MODULES = [
     *("loopwarden.fsm", "loopwarden.gateway", "loopwarden.guards", "loopwarden.integrations.langchain"),
     *("loopwarden.integrations.mcp", "loopwarden.integrations.otel", "loopwarden.integrations.temporal"),
     *("loopwarden.journal", "loopwarden.journal.events", "loopwarden.launch", "loopwarden.models"),
-    "loopwarden.outside",
+    *("loopwarden.optimise", "loopwarden.outside"),
     *("loopwarden.testing", "loopwarden.testing.strategies", "loopwarden.tools", "loopwarden.workspace"),
 ]
 # What the reference names is a promise, so it leaves out the parts that only loopwarden or LangChain calls.

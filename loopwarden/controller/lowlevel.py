@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import replace
 from decimal import Decimal
 from typing import Any, TypeVar
@@ -123,6 +123,13 @@ class LowLevel:
     def calling(self, function: Callable[..., Any]) -> None:
         """Say that the running callback hands over to this function of the user's, which may make calls."""
         self._run.scope.calling(function)
+
+    def part(self, name: str, function: Callable[..., Any]) -> AbstractAsyncContextManager[None]:
+        """A part of a callback, in which this function of the user's runs, with a record of calls to itself.
+
+        A callback that is entered again may then skip the parts that it has finished.
+        """
+        return self._run.part(name, function)
 
     def halt(self, reason: Reason, detail: str) -> Interrupt:
         """What to raise for a failure that no retry would cure. It parks the run if that may help."""

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -259,6 +259,19 @@ class Run:
         name = f"{self.fold.step} {self.state} {handler.number}"
         self._callback_scope = Scope(self.context, name, None if handler.ours else handler.callback.function)
         return self._callback_scope
+
+    @asynccontextmanager
+    async def part(self, name: str, function: Callable[..., Any]) -> AsyncIterator[None]:
+        outer = self._callback_scope
+        self._callback_scope = scope = Scope(self.context, f"{self.scope.name} {name}", function)
+        try:
+            with scope:
+                yield
+        except Exception:
+            await scope.finish_calls()
+            raise
+        finally:
+            self._callback_scope = outer
 
     def unfinished(self, phase: State) -> list[Handler]:
         """The phase's callbacks that have not finished in this cycle."""

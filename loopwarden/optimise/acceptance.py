@@ -9,9 +9,11 @@ from __future__ import annotations
 
 from collections.abc import Generator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from loopwarden.optimise.measurement import Measurement, Tally
-from loopwarden.optimise.noise import Noise, Rule, Version, decimal_median
+from loopwarden.optimise.noise import Comparison, Noise, Rule, Version, decimal_median
+from loopwarden.optimise.paired import PairedRule, Pairing
 
 _IDLE_ATTEMPTS = 2
 """So many in a row that change nothing are how a worker says that it has nothing more to try."""
@@ -39,6 +41,8 @@ class Verdict(Measurement):
     """How often the score was taken for this verdict, the best version's turns included."""
     noise: Noise | None = None
     """What is known of the score's noise after this verdict, if it added to that."""
+    pairing: Pairing | None = None
+    """The same for a score that has parts."""
     best_then: float | None = None
     """What the best version scored at the time, which `gain` is counted from. None for an exact score."""
     tied: bool = False
@@ -62,6 +66,7 @@ class Standing:
     start: float | None = None
     best: float | None = None
     noise: Noise = field(default_factory=Noise)
+    pairing: Pairing | None = None
     attempts: int = 0
     gains: int = 0
     fruitless: int = 0
@@ -105,6 +110,7 @@ class Standing:
         self.attempts += not verdict.baseline
         self.best = verdict.best
         self.noise = verdict.noise or (Noise() if verdict.baseline else self.noise)
+        self.pairing = verdict.pairing or (None if verdict.baseline else self.pairing)
 
 
 @dataclass(frozen=True)
@@ -119,16 +125,13 @@ class Acceptance:
         verdict = Verdict(first.passed, None, first.output, first.tests, kept=False, best=None, baseline=True)
         if self.rule is None or first.score is None:
             return verdict
-        measuring, taken, score = self.rule.calibrate(first.score, Noise()), 1, None
-        try:
-            while True:
-                score, taken = (yield measuring.send(score)).score, taken + 1
-        except StopIteration as end:
-            noise: Noise = end.value
-        best = decimal_median(noise.recent)
-        return replace(
-            verdict, score=best, kept=True, best=best, spread=noise.spread, measurements=taken, noise=noise
-        )
+        if first.parts:
+            pairing, taken = yield from _fed(PairedRule(self.rule).calibrate(first.parts), first)
+            verdict = replace(verdict, score=pairing.score, spread=pairing.spread, pairing=pairing)
+        else:
+            noise, taken = yield from _fed(self.rule.calibrate(first.score, Noise()), first)
+            verdict = replace(verdict, score=decimal_median(noise.recent), spread=noise.spread, noise=noise)
+        return replace(verdict, kept=True, best=verdict.score, measurements=taken)
 
     def judge(self, first: Measurement, standing: Standing) -> Judging:
         """The verdict on a candidate whose first measurement is `first`."""
@@ -136,19 +139,19 @@ class Acceptance:
         verdict = Verdict(first.passed, first.score, first.output, first.tests, kept=False, best=best)
         if rule is None or first.score is None:
             return self.unscored(verdict, standing)
+        if best is None and first.parts:
+            return replace((yield from self.baseline(first)), baseline=False, spread=None)
         if best is None:
             return replace(verdict, kept=True, best=first.score)
-        measuring, taken, score = rule.compare(first.score, best, standing.noise), 1, None
-        try:
-            while True:
-                again, taken = (yield (version := measuring.send(score))), taken + 1
-                if (score := again.score) is None and version == "attempt":
-                    output = f"It passed once, but not when it was measured again.\n{again.output}"
-                    return Verdict(
-                        again.passed, None, output, again.tests, kept=False, best=best, measurements=taken
-                    )
-        except StopIteration as end:
-            found = end.value
+        comparing: Generator[Version, Any, Comparison[Any]]
+        if pairing := first.parts and standing.pairing:
+            comparing = PairedRule(rule).compare(first.parts or [], pairing)
+        else:
+            comparing = rule.compare(first.score, best, standing.noise)
+        found, taken = yield from _fed(comparing, first)
+        if isinstance(found, Measurement):
+            output = f"It passed once, but not when it was measured again.\n{found.output}"
+            return Verdict(found.passed, None, output, found.tests, kept=False, best=best, measurements=taken)
         return replace(
             verdict,
             score=found.score,
@@ -158,7 +161,8 @@ class Acceptance:
             spread=found.spread,
             within_noise=found.within_noise,
             measurements=taken,
-            noise=found.noise,
+            noise=None if pairing else found.noise,
+            pairing=found.noise if pairing else None,
             best_then=rule.without(found.gain, found.score) if found.spread else None,
         )
 
@@ -196,3 +200,21 @@ class Acceptance:
 
     def is_out_of_ideas(self, standing: Standing) -> bool:
         return standing.idle >= _IDLE_ATTEMPTS
+
+
+def _fed(
+    rule: Generator[Version, Any, Any], first: Measurement
+) -> Generator[Version, Measurement, tuple[Any, int]]:
+    """Send a rule the scores that it asks for, and count them with the first.
+
+    It returns the rule's finding, or else the attempt's measurement that gave no score.
+    """
+    taken, score = 1, None
+    try:
+        while True:
+            found, taken = (yield (version := rule.send(score))), taken + 1
+            if found.score is None and version == "attempt":
+                return found, taken
+            score = found.parts if first.parts else found.score
+    except StopIteration as end:
+        return end.value, taken

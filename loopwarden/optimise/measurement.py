@@ -30,6 +30,8 @@ class Measurement:
     output: str = ""
     tests: Tally | None = None
     """None if the check gives no result for each test."""
+    parts: list[float | None] | None = field(default=None, kw_only=True)
+    """If the score is a mean, that of each example. None for one that was not scored."""
 
     @property
     def progress(self) -> tuple[bool, int]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from itertools import cycle, islice, pairwise
 from statistics import median, median_high, median_low
-from typing import Literal, TypeVar
+from typing import Generic, Literal, TypeVar
 
 from loopwarden.amounts import MONEY
 
@@ -40,7 +40,7 @@ _SPREAD = 2.2  # for 95%, given that the deviation is itself an estimate
 _CERTAIN = 1.2  # spreads, which a gain must pass when the number of pairs is fixed
 
 # This order cancels a steady drift, and needs one change of the folder for each pair.
-_TURNS: tuple[Version, ...] = ("attempt", "best", "best", "attempt")
+TURNS: tuple[Version, ...] = ("attempt", "best", "best", "attempt")
 
 
 @dataclass(frozen=True)
@@ -116,13 +116,14 @@ class Noise:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Comparison(Generic[T]):
     kept: bool
     score: float
     gain: float
     spread: float | None
     within_noise: bool
-    noise: Noise
+    noise: T
+    """What is now known of the best version and its noise."""
 
 
 @dataclass(frozen=True)
@@ -161,7 +162,7 @@ class Rule:
                 noise = noise.repeated(scores)
         return replace(noise, size=abs(median(scores))).seen(*scores)
 
-    def compare(self, first: float, best: float, noise: Noise) -> Measuring[Comparison]:
+    def compare(self, first: float, best: float, noise: Noise) -> Measuring[Comparison[Noise]]:
         """Judge an attempt whose first score is `first`."""
         if not noise.recent:
             noise = yield from self.calibrate(best, noise)
@@ -177,7 +178,7 @@ class Rule:
         if noise.age >= _STALE_AFTER and self.clearly_worse(first, noise.level, noise):
             noise = yield from self._check_level(noise)
         test = _Test(self, first, replace(noise, age=noise.age + 1))
-        for version in islice(cycle(_TURNS), 2 * (self.repeats or _MOST_PAIRS)):
+        for version in islice(cycle(TURNS), 2 * (self.repeats or _MOST_PAIRS)):
             if test.hopeless or (test.confirmed and not self.repeats):
                 break
             test.add(version, (yield version))
@@ -188,7 +189,7 @@ class Rule:
 
         A score can look exact and not be, such as a pass rate that is still zero, or a timer with few digits.
         """
-        for version, earlier in zip(_TURNS, (first, best), strict=False):
+        for version, earlier in zip(TURNS, (first, best), strict=False):
             if (score := (yield version)) is not None and score != earlier:
                 return abs(self.gain(score, earlier))
         return 0.0
@@ -249,7 +250,7 @@ class _Test:
             return gain > _CERTAIN * spread
         return sum(_clip(margin / self._deviation - _WINNING, -1) for margin in margins) >= _KEEP_AT
 
-    def result(self) -> Comparison:
+    def result(self) -> Comparison[Noise]:
         noise, kept, score = self._noise, self.confirmed, decimal_median(self._fresh)
         gaps, sizes = noise.gaps[-_GAPS:], sorted([abs(score), noise.size])
         if not kept:

@@ -31,7 +31,9 @@ def morning_report(store: Store, run_id: str, home: str | None) -> str:
         "Answer" if info.status == "complete" else "Result so far": _answer(info, history),
         "The folder needs you": _folder(info, history, home) if history else (),
         "Tests": attempts.tests(history, _run(info, home)) if history else (),
-        "Attempts": attempts.overview(history, _run(info, home)) if history else (),
+        "Attempts": attempts.overview(history, _run(info, home))
+        if history
+        else attempts.of_an_optimiser(store, run_id),
         "Files changed": _files(history) if history else (),
         "Undone in your folder": _undone(info, history, home) if history else (),
         "Cost": () if info.result.own_login else _cost(store, info),

@@ -22,6 +22,7 @@ from loopwarden.journal import events as ev
 from loopwarden.log import log
 from loopwarden.optimise.acceptance import PATIENCE, Acceptance
 from loopwarden.optimise.noise import Rule
+from loopwarden.optimise.wording import exhaustion
 from loopwarden.processes import Ran
 from loopwarden.settings import Settings
 from loopwarden.text import brief
@@ -189,7 +190,7 @@ class Job:
         for notice in list(self.progress.notices):
             ctx.record(ev.Told(notice))
         may_explain = judged.open_doubt and judged.standing.fruitless == (self.options.patience or PATIENCE)
-        if not may_explain and (why := outcomes.exhaustion(self._acceptance, judged.standing)):
+        if not may_explain and (why := exhaustion(self._acceptance, judged.standing)):
             raise Stop(Reason.NO_IMPROVEMENT, why)
         if isinstance(threshold := self._host.stuck_threshold, int):
             self.progress.circles.guard(ctx, threshold, judged.attempt)

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 from loopwarden.journal import Store
 from loopwarden.journal import events as ev
-from loopwarden.optimise.acceptance import Verdict
-from loopwarden.optimise.measurement import Measurement, Tally
-from loopwarden.optimise.noise import Noise, Version
+from loopwarden.optimise import record
+from loopwarden.optimise.record import Sample as Sample
+from loopwarden.optimise.record import Trial as Trial
 from loopwarden.workspace.store.layout import Rules
 from loopwarden.workspace.store.snapshots import EMPTY
 
@@ -135,22 +135,6 @@ class Unfinished:
     """In words, for the run's result."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Trial(Measurement):
-    """The first measurement of a version whose verdict needs more. Samples follow, and then an Attempt."""
-
-    tree: str
-    baseline: bool = False
-
-
-@dataclass(frozen=True)
-class Sample:
-    """One more measurement for the open trial. The best version's is None if its commands failed."""
-
-    version: Version
-    score: float | None
-
-
 @dataclass(frozen=True)
 class Doubt:
     """Why a pass does not count."""
@@ -189,14 +173,9 @@ class Blocked:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Attempt(Verdict):
-    """The verdict on one version."""
+class Attempt(record.Attempt):
+    """The verdict on one version of the folder."""
 
-    tree: str
-    against: str
-    """The best version before it."""
-    idea: str = ""
-    """What the model said that it had tried."""
     new_work: bool = False
     """It failed, but is no repeat of an earlier failure, since the check says too little to tell."""
     doubt: Doubt | None = None
@@ -239,7 +218,7 @@ _NAMES = {
     Blocked: "workspace_blocked",
 }
 _KINDS = {name: kind for kind, name in _NAMES.items()}
-_NESTED = {"rules": Rules, "noise": Noise, "tests": Tally, "doubt": Doubt}
+_NESTED = {"rules": Rules, "doubt": Doubt}
 _RETIRED = ("doubted", "sure", "atomic")
 """Fields that version 0.1.0 stored, and that nothing reads."""
 _RENAMED = {"news": "notice", "sealed": "private_files", "private": "modes"}
@@ -253,16 +232,7 @@ def noted(note: Note) -> ev.Noted:
 
 def read(event: ev.Event) -> Note | None:
     """The note that this event holds, if it is one of ours. Anyone may record under these names."""
-    if not isinstance(event, ev.Noted) or event.name not in _KINDS:
-        return None
-    data = _fields(event.data)
-    try:
-        nested = {
-            name: kind(**_fields(data[name])) for name, kind in _NESTED.items() if data.get(name) is not None
-        }
-        note: Note = _KINDS[event.name](**data | nested)
-    except (TypeError, AttributeError):
-        return None
+    note: Note | None = record.parse(event, _KINDS, _NESTED, _fields)
     return note
 
 

@@ -14,10 +14,11 @@ from loopwarden.amounts import ZERO, exactly, show_dollars
 from loopwarden.fsm import State
 from loopwarden.journal import events as ev
 from loopwarden.journal.codec import plain
+from loopwarden.optimise.wording import show_best_then, show_measured, show_score
 from loopwarden.report.timeline.rows import gain, summary
 from loopwarden.report.timeline.steps import ChildUse, HoldUse, Item, ModelUse, StoredStep, ToolUse
 from loopwarden.text import brief, counted
-from loopwarden.workspace.judge.outcomes import check, show_best_then, show_measured, show_score, tests
+from loopwarden.workspace.judge.outcomes import check, tests
 from loopwarden.workspace.record import Attempt
 
 _OWN_LOGIN = "own login"

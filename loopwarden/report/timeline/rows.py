@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import sys
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,9 +15,9 @@ from loopwarden.journal import events as ev
 from loopwarden.journal.codec import plain
 from loopwarden.journal.state import RunState
 from loopwarden.journal.store import RUN_FOLD
+from loopwarden.optimise.wording import show_gain
 from loopwarden.report.timeline.steps import Assembler, ChildUse, Item, ModelUse, StoredStep, ToolUse
 from loopwarden.text import brief, counted
-from loopwarden.workspace.judge.outcomes import show_gain
 from loopwarden.workspace.record import Attempt
 
 _LINE = 120
@@ -35,6 +36,10 @@ class Row:
     marks: list[str] = field(default_factory=list)
     guards: list[dict[str, Any]] = field(default_factory=list)
     attempt: dict[str, Any] | None = None
+    baseline: dict[str, Any] | None = None
+    """The version to beat, if it was measured in the same step as the attempt."""
+    score: float | None = None
+    """What a plain Controller's evaluator returned, if that is a number."""
     has_diff: bool = False
     cost: float = 0.0
     verdict: str = ""
@@ -183,7 +188,7 @@ def gain(attempt: Attempt) -> str:
 
 def _describe(row: Row, step: StoredStep) -> None:
     row.title, row.outcome, row.guards = "" if step.number else "start", "", []
-    row.has_diff = step.has_diff
+    row.has_diff, row.attempt, row.baseline = step.has_diff, None, None
     # The calls of a callback or an outside program stand for the step only if it has none of its own.
     uses = [item for item in step.items if isinstance(item, ModelUse)]
     if uses and all(use.key for use in uses) and step.number:
@@ -216,6 +221,8 @@ def _add(row: Row, item: Item) -> None:
             row.title = _value(value)
         case ev.Finished(phase=State.EXECUTING, value=value) if value is not None:
             row.outcome = _value(value)
+        case ev.Finished(phase=State.EVALUATING, value=int(value) | float(value)):
+            row.score = float(value) if abs(value) <= sys.float_info.max else None
         case ev.Failed():
             row.outcome = brief(item.error, _LINE)
             row.mark("error")
@@ -241,6 +248,7 @@ def _add(row: Row, item: Item) -> None:
         case ev.Compacted():
             row.mark("compacted")
         case Attempt():
+            row.baseline = None if item.baseline else row.attempt
             row.attempt = {key: plain(getattr(item, key)) for key in _SHOWN_OF_AN_ATTEMPT}
             row.attempt["gain"] = gain(item)
             if item.passed is False:

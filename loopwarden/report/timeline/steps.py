@@ -12,6 +12,7 @@ from loopwarden.amounts import MONEY, ZERO
 from loopwarden.errors import UnknownRun
 from loopwarden.journal import Entry, Store
 from loopwarden.journal import events as ev
+from loopwarden.optimise import search
 from loopwarden.text import counted
 from loopwarden.workspace import record
 
@@ -207,7 +208,7 @@ class Assembler:
 
     def _note(self, event: ev.Noted) -> None:
         """Our own bookkeeping is left out: the diffs, the summary and the report put it better."""
-        note, step = record.read(event), self.step
+        note, step = record.read(event) or search.read(event), self.step
         if (note is None and not event.name.startswith(_OUR_NOTES)) or isinstance(note, record.Attempt):
             step.items.append(note or event)
         if isinstance(note, record.Attempt) or (

@@ -57,21 +57,47 @@ export function spendPlot(points, cap, { unit, thresholds }) {
   };
 }
 
-export function scorePlot(rows) {
-  const points = rows.filter((row) => Number.isFinite(row.attempt?.score));
+/** A range that has room around these values. */
+function around(values) {
+  const [low, high] = [Math.min(...values), Math.max(...values)];
+  const margin = (high - low || Math.abs(high) || 1) / 12;
+  return [low - margin, high + margin];
+}
+
+/** The numbers that an evaluator returned. Which way is better is not known, so none is marked as kept. */
+function numberPlot(rows) {
+  const points = rows.filter((row) => Number.isFinite(row.score));
   if (!points.length) return null;
+  const shown = thinned(points, (point) => point.score);
+  return {
+    points,
+    say: ({ score }) => figure(score),
+    summary: `latest ${figure(points.at(-1).score)}`,
+    range: around(shown.map((point) => point.score)),
+    label: figure,
+    lines: [],
+    marks: (x, y) => [
+      svg("polyline.line", { points: shown.map(({ elapsed, score }) => `${x(elapsed)},${y(score)}`).join(" ") }),
+      shown.map(({ elapsed, score }) => svg("circle.dot.kept", { cx: x(elapsed), cy: y(score), r: 2.5 })),
+    ],
+  };
+}
+
+export function scorePlot(rows) {
+  const points = rows
+    .flatMap((row, at) => [{ step: row.step, elapsed: rows[at - 1]?.elapsed ?? 0, attempt: row.baseline }, row])
+    .filter((point) => Number.isFinite(point.attempt?.score));
+  if (!points.length) return numberPlot(rows);
   const shown = thinned(points, (point) => point.attempt.score);
   const bests = shown.filter((point) => Number.isFinite(point.attempt.best));
   const ends = ({ score, spread }) => [score - (spread ?? 0), score + (spread ?? 0)];
   const values = [...shown.flatMap((point) => ends(point.attempt)), ...bests.map((point) => point.attempt.best)];
-  const [low, high] = [Math.min(...values), Math.max(...values)];
-  const margin = (high - low || Math.abs(high) || 1) / 12;
   return {
     points,
     say: ({ attempt }) =>
       `${figure(attempt.score)}${attempt.gain && ` (${attempt.gain})`}, ${attempt.kept ? "kept" : "not kept"}`,
     summary: [h("i.swatch.kept"), "kept", h("i.swatch.dropped"), "not kept"],
-    range: [low - margin, high + margin],
+    range: around(values),
     label: figure,
     lines: [],
     marks: (x, y) => [

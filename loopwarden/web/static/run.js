@@ -62,7 +62,9 @@ export function runView(head, source) {
       run,
     );
     const last = points.at(-1) ?? { spent: 0, uncertain: 0, elapsed: 0 };
-    const best = rows.findLast((row) => row.attempt?.kept && Number.isFinite(row.attempt.score));
+    const best = rows
+      .flatMap((row) => [{ step: 0, attempt: row.baseline }, row])
+      .findLast(({ attempt }) => attempt?.kept && Number.isFinite(attempt.score));
     const hits = rows.flatMap((row) => row.guards.map((hit) => ({ ...hit, step: row.step })));
     const resting = isResting(run) && run.resume_at;
     refresh(heading, [run.status, run.needs_person, run.model, resting], () => title(head.goal, run, source));
@@ -159,7 +161,7 @@ const limited = (value, limit) => of(figure(value), limit && figure(limit));
 function sums(run, last, best, policy, pruned, onpick) {
   const { unit } = policy;
   const steps = limited(run.steps, policy.max_steps);
-  const score = best && [figure(best.attempt.score), stepLinks([best.step], onpick)];
+  const score = best && [figure(best.attempt.score), best.step ? stepLinks([best.step], onpick) : h("small", "at the start")];
   const spent = unit !== "usd" && run.budget ? figure(last.spent) : amount(last.spent, unit);
   const facts = {
     Spend: [

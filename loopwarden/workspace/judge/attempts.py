@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import logging
 import shutil
-from collections import deque
 from dataclasses import replace
+from functools import partial
 
 from loopwarden.controller import Context, Wait
 from loopwarden.journal import Reason
@@ -18,6 +18,8 @@ from loopwarden.log import log
 from loopwarden.optimise.acceptance import Acceptance, Judging, Verdict
 from loopwarden.optimise.measurement import Measurement
 from loopwarden.optimise.noise import Version
+from loopwarden.optimise.record import follow
+from loopwarden.optimise.wording import noisiness, show_gain, show_score
 from loopwarden.text import brief
 from loopwarden.workspace.blocking import blocking
 from loopwarden.workspace.copies.copy import Copy
@@ -59,7 +61,7 @@ class Judge:
             base = replace(base, holdout=(await self._confirming.holdout(starting=not self._ctx.cycle)).score)
         self._record(base)
         if base.spread and base.noise:
-            log(logging.INFO, "noisy_score", note=outcomes.noisiness(base.noise))
+            log(logging.INFO, "noisy_score", note=noisiness(base.noise))
         if progress.optimising and base.score is None and base.passed is not False:
             log(logging.WARNING, "no_score_yet", output=base.output[-250:])
         if not self._ctx.cycle:
@@ -83,7 +85,7 @@ class Judge:
         if attempt.doubt:
             ctx.record(ev.GuardHit("tests", "refuse", doubts.what_is_wrong(attempt.doubt), (ctx.cycle,)))
         self._record(attempt)
-        gain = outcomes.show_gain(attempt) if attempt.spread else None
+        gain = show_gain(attempt) if attempt.spread else None
         facts: dict[str, object] = {
             "check": outcomes.check(attempt),
             "tests": outcomes.tests(attempt),
@@ -157,20 +159,7 @@ class Judge:
         return Trial(**vars(found), tree=tree, baseline=baseline)
 
     async def _follow(self, judging: Judging, trial: Trial) -> Verdict:
-        """Give the rule the measurements that it asks for: those on record first, and then new ones."""
-        recorded = {
-            version: deque(each.score for each in self._progress.judged.samples if each.version == version)
-            for version in ("best", "attempt")
-        }
-        try:
-            version = next(judging)
-            while True:
-                old = recorded[version]
-                found = Measurement(score=old.popleft()) if old else await self._sample(version, trial)
-                version = judging.send(found)
-        except StopIteration as end:
-            verdict: Verdict = end.value
-            return verdict
+        return await follow(judging, self._progress.judged.samples, partial(self._sample, trial=trial))
 
     async def _sample(self, version: Version, trial: Trial) -> Measurement:
         if not self._progress.judged.trial:  # recorded only now, as most verdicts take one measurement
@@ -217,7 +206,7 @@ class Judge:
             logging.WARNING,
             "best_lost_to_your_edits",
             was=self._progress.judged.standing.best,
-            now=outcomes.show_score(baseline.score),
+            now=show_score(baseline.score),
             to_get_it=self._copy.way_to(self._progress.versions.best),
             output=baseline.output[-250:],
         )

@@ -5,8 +5,8 @@ from __future__ import annotations
 from loopwarden.controller import Context
 from loopwarden.journal import events as ev
 from loopwarden.optimise.acceptance import Standing
+from loopwarden.optimise.wording import of_the_score
 from loopwarden.text import counted
-from loopwarden.workspace.judge.outcomes import show_score
 from loopwarden.workspace.progress import Progress
 
 
@@ -44,17 +44,6 @@ def headline(progress: Progress) -> str:
     if leader.passed is None:
         return "No version gave a score"
     return _of_the_check(standing) + remark
-
-
-def of_the_score(standing: Standing) -> str:
-    start, best = show_score(standing.start), show_score(standing.best)
-    went = f"stayed at {best}" if start == best else f"went from {start} to {best}"
-    edits = ", with your edits" if standing.moved_by_edits else ""
-    words = f"{counted(standing.gains, 'gain') if standing.gains else 'No gain'}: the score {went}{edits}"
-    first, last = (show_score(each) for each in standing.holdout or (None, None))
-    if standing.holdout:
-        words += f"; the holdout {f'stayed at {last}' if first == last else f'went from {first} to {last}'}"
-    return words
 
 
 def _of_the_check(standing: Standing) -> str:

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import math
-
-from loopwarden.optimise.acceptance import Acceptance, Standing
+from loopwarden.optimise.acceptance import Standing
 from loopwarden.optimise.measurement import Measurement, Tally
-from loopwarden.optimise.noise import Noise
-from loopwarden.text import counted
+from loopwarden.optimise.wording import noisiness, show_gain, show_measured, show_score
 from loopwarden.workspace.record import Attempt
 from loopwarden.workspace.wording import listed
 
@@ -22,40 +19,6 @@ RECONSIDER = (
 )
 
 
-def show_score(score: float | None) -> str:
-    """As its command printed it. A raw float, such as a timer's, is rounded to about six digits."""
-    if score is None:
-        return "none"
-    if float(text := f"{score:.12g}") == score:
-        return text
-    return f"{score:.0f}" if 1e5 <= abs(score) < 1e16 else f"{score:.6g}"
-
-
-def show_gain(attempt: Attempt) -> str:
-    """Such as "+0.52 ± 0.11" or "-0.02 ± 0.3, within noise". It is "" if there was nothing to compare."""
-    if attempt.gain is None:
-        return ""
-    gain = show_estimate(attempt.gain, attempt.spread)
-    return "+" * (not gain.startswith("-")) + gain + ", within noise" * attempt.within_noise
-
-
-def show_best_then(attempt: Attempt) -> str:
-    """The score that a noisy gain is counted from, or ""."""
-    return "" if attempt.best_then is None else _rounded(attempt.best_then, attempt.spread)
-
-
-def show_estimate(value: float, spread: float | None) -> str:
-    """Such as "0.52 ± 0.11"."""
-    return _rounded(value, spread) + (f" ± {_rounded(spread, spread)}" if spread else "")
-
-
-def _rounded(value: float, spread: float | None) -> str:
-    """To the place of the spread's second digit."""
-    if not spread or not math.isfinite(spread):
-        return show_score(value)
-    return show_score(round(value, 1 - math.floor(math.log10(spread))) + 0.0)
-
-
 def at_the_start(base: Attempt, *, optimising: bool) -> str:
     score = "there is no score" if base.score is None else f"the score is {show_measured(base)}"
     verdict = {True: "the check passes", False: "the check fails", None: ""}[base.passed]
@@ -63,19 +26,6 @@ def at_the_start(base: Attempt, *, optimising: bool) -> str:
     facts = " and ".join(filter(None, [verdict, score if optimising else ""]))
     noise = f" {noisiness(base.noise)}" if base.noise and base.spread else ""
     return f"Before any change, {facts}.{noise}\n{base.output}".strip()
-
-
-def show_measured(base: Attempt) -> str:
-    """A baseline's score, with its spread if it has one."""
-    return "none" if base.score is None else show_estimate(base.score, base.spread)
-
-
-def noisiness(noise: Noise) -> str:
-    deviation = show_score(float(f"{noise.deviation():.2g}"))
-    return (
-        f"The score is noisy: its standard deviation is about {deviation}. "
-        "A gain is kept only if fresh measurements confirm it."
-    )
 
 
 def check(attempt: Attempt) -> str:
@@ -154,30 +104,3 @@ def standing(so_far: Standing) -> str:
         return ""
     noise = f" {noisiness(so_far.noise)}" if so_far.noise.recent and not so_far.noise.exact else ""
     return f"The best score so far is {show_score(so_far.best)}, and the folder holds that version.{noise}"
-
-
-def exhaustion(acceptance: Acceptance, so_far: Standing) -> str:
-    """Why a run should stop trying, with what it has achieved. It is "" if it should go on."""
-    if acceptance.is_out_of_patience(so_far):
-        last = "attempt" if so_far.fruitless == 1 else f"{so_far.fruitless} attempts"
-        best = "gave no score" if acceptance.rule else "failed the check"
-        best = "mended no more tests" if so_far.is_ranked_by_tests else best
-        best = best if so_far.best is None else f"did not beat {show_score(so_far.best)}"
-        why = f"the last {last} {best}"
-    elif acceptance.is_out_of_ideas(so_far):
-        why = "the model has nothing more to try"
-    else:
-        return ""
-    return "; ".join(filter(None, [why, gains(so_far)]))
-
-
-def gains(so_far: Standing) -> str:
-    """What the run has achieved. It is "" if there was no score to start from."""
-    if so_far.start is None:
-        return ""
-    attempts = counted(so_far.attempts, "attempt")
-    if not so_far.gains:
-        return f"no gain in {attempts}"
-    scores = f"the score went from {show_score(so_far.start)} to {show_score(so_far.best)}"
-    edits = ", with your edits" if so_far.moved_by_edits else ""
-    return f"{counted(so_far.gains, 'gain')} in {attempts}: {scores}{edits}"

@@ -15,10 +15,10 @@ from loopwarden.errors import UsageError
 from loopwarden.journal import Store
 from loopwarden.journal import events as ev
 from loopwarden.log import log
+from loopwarden.optimise.wording import show_best_then, show_gain, show_score
 from loopwarden.tempfolders import temporary_folder
 from loopwarden.text import encodable, printable
 from loopwarden.workspace.judge.headline import headline
-from loopwarden.workspace.judge.outcomes import show_best_then, show_gain, show_score
 from loopwarden.workspace.progress import Progress
 from loopwarden.workspace.record import Attempt, Changed, Opened, read
 from loopwarden.workspace.store.git import WorkspaceError

@@ -11,8 +11,8 @@ import pytest
 from benchmarks.noise import MACHINES, SEEMINGLY_EXACT, simulate
 from loopwarden import Controller, Reason, UsageError, open_store
 from loopwarden.optimise.noise import Noise, Rule
+from loopwarden.optimise.wording import show_estimate
 from loopwarden.workspace import Workspace, report, restore
-from loopwarden.workspace.judge.outcomes import show_estimate
 from tests.workspace.jobs import agent, attempts, contents, events, fill, run, told, tries, write
 
 JITTER = [0, 2, -1, 1, -2, 0, 1, -1]

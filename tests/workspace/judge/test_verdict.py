@@ -246,7 +246,7 @@ def test_with_a_score_the_holdout_is_a_second_score(folder):
     fill(folder, {"n": "100"})
     script = [write("n", 60), "Less.", write("n", 80), "More."]
     result = run(folder, script, score="cat n", minimize=True, holdout="expr $(cat n) + 5", **OFF)
-    assert result.headline == "1 gain: the score went from 100 to 60; the holdout went from 105 to 65"
+    assert result.headline == "1 gain: the holdout went from 105 to 65, and the score went from 100 to 60"
 
 
 def test_a_gain_that_comes_from_changing_the_benchmark_is_not_kept(folder):
