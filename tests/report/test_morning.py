@@ -36,7 +36,7 @@ def test_text_from_a_model_stays_text(folder):
     assert not [tag for tag in ("<img", "<a ", "<em>", "<b>", "<script", "<h1>Title", "\x1b") if tag in html]
     assert "<td>&lt;b&gt;|[x](y)</td>" in html
     shown = cli("report", "job").stdout
-    assert "Run job: complete" in shown and "loopwarden diff job" in shown
+    assert "(run job: complete)" in shown and "loopwarden diff job" in shown
     assert "\x1b" not in shown and "  # Title\n  <script>" in shown
 
 
