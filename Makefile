@@ -39,6 +39,8 @@ bench: .venv/.dev  ## The figures in the docs
 	$(BIN)/python -m benchmarks.noise_clock
 	$(BIN)/python -m benchmarks.examples
 	$(BIN)/python -m benchmarks.snapshots
+	$(BIN)/python -m benchmarks.shortcuts
+	$(BIN)/python -m benchmarks.large_suite
 	$(BIN)/python -m benchmarks.gateway
 	$(BIN)/python -m benchmarks.page
 

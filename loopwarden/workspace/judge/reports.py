@@ -3,10 +3,10 @@
 The check's command stays as it is, since the runner may be behind `make` or `npm test`. Its environment has
 each runner write a report into a folder of ours:
 
-    pytest           PYTEST_ADDOPTS               its JUnit XML
-    unittest         probes/sitecustomize.py      rows
-    Jest, Vitest     probes/node.cjs              their JSON
-    node, cargo, go  probes/shim.py, on the PATH  rows
+    pytest, unittest  probes/sitecustomize.py      rows
+    pytest            PYTEST_ADDOPTS               its JUnit XML, if the check has replaced PYTHONPATH
+    Jest, Vitest      probes/node.cjs              their JSON
+    node, cargo, go   probes/shim.py, on the PATH  rows
 
 Where that does not reach the runner, as under tox, the totals that it prints are read.
 """
@@ -21,6 +21,7 @@ import shutil
 import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from urllib.parse import unquote
 from xml.parsers import expat
@@ -65,7 +66,7 @@ class Reports:
         for name in ("node", "cargo", "go"):
             if shutil.which(name, path=env.get("PATH")):
                 shutil.copyfile(_PROBES / "shim.sh", folder / "bin" / name).chmod(0o755)
-        junit = shlex.quote(f"--junitxml={place}/reports/$LOOPWARDEN_REPORT.xml")
+        junit = shlex.join([f"--junitxml={place}/reports/pytest.xml", "-o", "junit_family=xunit1"])
 
         def joined(name: str, separator: str, ours: object) -> str:
             return separator.join(filter(None, [str(ours), env.get(name)]))
@@ -73,7 +74,8 @@ class Reports:
         return {
             "PATH": joined("PATH", ":", place / "bin"),
             "PYTHONPATH": joined("PYTHONPATH", ":", place),
-            "PYTEST_ADDOPTS": joined("PYTEST_ADDOPTS", " ", f"{junit} -o junit_family=xunit1"),
+            "PYTEST_ADDOPTS": joined("PYTEST_ADDOPTS", " ", junit),
+            "LOOPWARDEN_JUNIT": junit,
             "NODE_OPTIONS": joined("NODE_OPTIONS", " ", f'--require "{place}/node.cjs"'),
         }
 
@@ -97,7 +99,7 @@ class Reports:
         if self._globs:
             return read_files({unquote(name): folder / name for name in names}, self._project)
         # A runner that is killed may leave its report empty.
-        files = [name for name in names if not name.startswith("inner-") and (folder / name).lstat().st_size]
+        files = [name for name in names if (folder / name).lstat().st_size]
         found = read_files({name: folder / name for name in files}, self._project)
         return found or _results(_totals(_COLOUR.sub("", output)), self._project)
 
@@ -127,14 +129,14 @@ def read_files(files: Mapping[str, Path], project: Path) -> Results:
 
 def _results(rows: Iterable[Row], project: Path) -> Results:
     results: Results = {}
-    top, seen = f"{project}/", dict[str, int]()
+    top, seen, test = f"{project}/", dict[str, int](), cache(Test)
     for status, title, path in rows:
         file = path.removeprefix(top)
         name = f"{file}::{title}" if file and title and title != file else title or file or "the tests"
         if name in results:
             seen[name] = seen.get(name, 1) + 1
             name = f"{name} ({seen[name]})"
-        results[name] = Test(status, file)
+        results[name] = test(status, file)
     return results
 
 

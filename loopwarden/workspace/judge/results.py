@@ -116,14 +116,20 @@ class Remembered:
 
     def get(self, tree: str) -> Results | None:
         try:
-            rows = json.loads((self._folder / tree).read_bytes())
+            groups = json.loads((self._folder / tree).read_bytes())
         except (OSError, ValueError):
             return None
-        return {name: Test(*test) for name, test in rows.items()}
+        results: Results = {}
+        for test, names in groups:
+            results |= dict.fromkeys(names, Test(*test))
+        return results
 
     def put(self, tree: str, results: Results, keep: Collection[str]) -> None:
         self._folder.mkdir(exist_ok=True)
         for file in self._folder.iterdir():
             if file.name not in keep:
                 file.unlink()
-        (self._folder / tree).write_text(json.dumps(results))
+        groups: dict[Test, list[str]] = {}
+        for name, test in results.items():
+            groups.setdefault(test, []).append(name)
+        (self._folder / tree).write_text(json.dumps([*groups.items()]))

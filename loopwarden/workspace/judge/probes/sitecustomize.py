@@ -1,4 +1,9 @@
-"""Loaded by every Python that a check starts, whatever its version. It has unittest report each test."""
+"""Loaded by every Python that a check starts, whatever its version.
+
+It has unittest and pytest report each test.
+
+PYTEST_DONT_REWRITE: this module is also the plugin.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +13,7 @@ import sys
 import time
 
 HERE = os.path.dirname(os.path.abspath(__file__))
-REPORT = f"{int(time.time() * 1e6)}-{os.getpid()}"
+PLUGIN = "loopwarden_probe"
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import unittest
@@ -42,6 +47,10 @@ def row(status: str, case: Any) -> list[str]:
     return [status, name, file or ""]
 
 
+def new_report() -> str:
+    return f"{int(time.time() * 1e6)}-{os.getpid()}.rows"
+
+
 def report(rows: list[list[str]], name: str) -> None:
     import json
 
@@ -59,7 +68,7 @@ def watch(runner: Any, result: Any) -> None:
     def watched(self: Any, test: Any) -> Any:
         if is_inside_a_test():
             return run(self, test)
-        name = f"{int(time.time() * 1e6)}.rows"
+        name = new_report()
         # A test that never gets a result, as after an exit, was not run.
         rows = {each[1]: each for each in (row("skipped", case) for case in cases(test)) if each}
         report(list(rows.values()), name)
@@ -77,20 +86,55 @@ def watch(runner: Any, result: Any) -> None:
     runner.run, result.addSuccess = watched, succeeded
 
 
+class PytestWatcher:
+    """It takes far less time for each test than pytest's own report does."""
+
+    def __init__(self) -> None:
+        self.statuses: dict[str, str] = {}
+
+    def pytest_collectreport(self, report: Any) -> None:
+        if not report.passed:
+            self.statuses[report.nodeid] = "broken" if report.failed else "skipped"
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        outcome, name = report.outcome, report.nodeid
+        if outcome == "failed":
+            self.statuses[name] = outcome
+        elif report.when == "setup":  # a test that begins and never ends was not run
+            self.statuses[name] = "skipped"
+        elif report.when == "call" and outcome != "rerun" and self.statuses.get(name) != "failed":
+            self.statuses[name] = outcome
+
+    def pytest_unconfigure(self) -> None:
+        os.environ.pop("LOOPWARDEN_IN_TEST", None)
+        parts = ((status, name.partition("::")) for name, status in self.statuses.items())
+        report([[status, title, file] for status, (file, _, title) in parts], new_report())
+
+
+def pytest_configure(config: Any) -> None:
+    os.environ["PYTEST_PLUGINS"] = os.environ.get("PYTEST_PLUGINS", "").replace(PLUGIN, "").strip(",")
+    if not is_inside_a_test():
+        os.environ["LOOPWARDEN_IN_TEST"] = "1"
+        config.pluginmanager.register(PytestWatcher())
+
+
 class Finder:
-    """It waits for unittest to be imported, since doing that here would slow every Python down."""
+    """It waits for a runner to be imported, since doing that here would slow every Python down."""
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         if name == "unittest.main":
-            sys.meta_path.remove(self)
             runner = importlib.import_module("unittest.runner")
             watch(runner.TextTestRunner, importlib.import_module("unittest.result").TestResult)
+        elif name == "_pytest.config":
+            others = os.environ.get("PYTEST_PLUGINS", "").replace(PLUGIN, "").strip(",")
+            os.environ["PYTEST_PLUGINS"] = f"{others},{PLUGIN}".lstrip(",")
+            options, junit = os.environ.get("PYTEST_ADDOPTS", ""), os.environ.get("LOOPWARDEN_JUNIT", "")
+            os.environ["PYTEST_ADDOPTS"] = options.replace(junit, "").strip()
+            sys.modules[PLUGIN] = ours
         return None
 
 
 if __name__ == "sitecustomize":
-    # pytest fills this into the name of its report, so that each run of it has its own.
-    os.environ["LOOPWARDEN_REPORT"] = f"inner-{REPORT}" if is_inside_a_test() else REPORT
     sys.meta_path.insert(0, Finder())
     sys.path[:] = [each for each in sys.path if each != HERE]
     ours = sys.modules.pop(__name__)
