@@ -299,7 +299,8 @@ class Settings:
 
     agent: str | None = _of_outside(
         None, _text, "PROGRAM",
-        "The coding agent that does the work: claude, codex, opencode or a command with {prompt}.")
+        "The coding agent that does the work: claude, codex, opencode, pi or aider, with any flags for it, "
+        "or a command with {prompt}.")
     own_login: bool = _of_outside(
         False, _switch, "",
         "Let the coding agent use its own login, such as a subscription, with no money cap.")

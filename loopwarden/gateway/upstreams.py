@@ -109,7 +109,8 @@ class Upstreams:
                 f"the program speaks the {format.title()} format, which {provider}:{model} does not take, "
                 "and the gateway does not translate; name another --model"
             )
-        address = given or Address.parse(PROFILES[provider].base_url or "")
+        apart = PROFILES[provider].messages_url if format == "messages" else ""
+        address = given or Address.parse(apart or PROFILES[provider].base_url or "")
         if first and not (given or self._named):
             _check_usual_address(provider, address)
         profile = _profile(provider, model, address, format)

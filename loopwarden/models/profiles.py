@@ -31,6 +31,8 @@ class Profile:
     """The name of the output cap. Some providers silently ignore the other names."""
     vendor: str | None = None
     """The provider's id in genai-prices."""
+    messages_url: str = ""
+    """Where it takes the Messages format, if that is not under `base_url`."""
     needs_key: bool = True
     free: bool = False
     echo: tuple[str, ...] = ()
@@ -105,6 +107,7 @@ PROFILES = {
         ("DEEPSEEK_API_KEY",),
         Dial(_OFF, lambda level: _ON | _effort(level)),
         vendor="deepseek",
+        messages_url="https://api.deepseek.com/anthropic",
         structured_output=False,
         switches_off=True,
         echo=("reasoning_content",),
@@ -123,6 +126,7 @@ PROFILES = {
         "https://api.xiaomimimo.com/v1",
         ("MIMO_API_KEY",),
         Dial(_OFF, lambda _: _ON),
+        messages_url="https://api.xiaomimimo.com/anthropic",
         structured_output=False,
         switches_off=True,
         cap="max_completion_tokens",

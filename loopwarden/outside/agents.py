@@ -100,8 +100,8 @@ class OutsideRunner(Runner):
 
 
 class CodingAgent(OutsideRunner):
-    """The workspace job, with a program as its worker: "claude", "codex", "opencode" or a command with
-    `{prompt}`. Further keywords are the fields of `Settings`, and `workspace` is required.
+    """The workspace job, with a program as its worker: "claude", "codex", "opencode", "pi", "aider" or a
+    command with `{prompt}`. Further keywords are the fields of `Settings`, and `workspace` is required.
 
     It is run, resumed and steered as an `Agent` is.
     """

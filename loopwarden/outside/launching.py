@@ -17,15 +17,17 @@ from loopwarden.errors import UsageError
 from loopwarden.models.address import Address
 from loopwarden.models.profiles import profile_for, split
 from loopwarden.outside.programs import PROMPT, Options, Program
+from loopwarden.outside.user_setup import UserSetup
 from loopwarden.processes import Access, Launch
 from loopwarden.settings import DEFAULTS, Settings
 from loopwarden.text import storable
+from loopwarden.workspace.instructions import NAMES, folders, with_imports
 
 _PORT = 47821  # in the sandbox's own network, where only the model's servers could want it too
 FORWARDED = f"http://127.0.0.1:{_PORT}"
 _LONGEST_ARGUMENT = 120_000  # bytes; Linux takes 128 KiB
+_USUAL_OUTPUT = 32_000
 _LEADS_ELSEWHERE = "ANTHROPIC_|OPENAI_"
-_MOVES_THE_HOME = r"XDG_\w+_HOME"
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,8 +50,13 @@ class Launcher:
     path: str
 
     @classmethod
-    def find(cls, program: Program, settings: Settings, root: Path) -> Launcher:
-        return cls(program, settings, root, find_program(os.path.expanduser(program.options.words[0]), root))
+    def find(cls, program: Program, settings: Settings, root: Path, path: str | None) -> Launcher:
+        """`path` is the PATH that the run began with, if it has begun."""
+        if not settings.own_login and any(re.match("--model(=|$)|-m$", word) for word in program.flags):
+            raise UsageError("the model must be known for its price, so name it with --model outside --agent")
+        search = path and os.pathsep.join([path, *os.get_exec_path()])  # it may have been installed anew
+        found = find_program(os.path.expanduser(program.options.words[0]), root, search)
+        return cls(program, settings, root, found)
 
     @property
     def model(self) -> tuple[str, str]:
@@ -65,65 +72,69 @@ class Launcher:
         if len(spoken := list(self.program.gateway)) < 2:
             return spoken
         address = Address.parse(self.settings.base_url) if self.settings.base_url else None
-        return [profile_for(*self.model, address).format]
+        own = profile_for(*self.model, address).format
+        return [own if own in spoken else "chat"]
 
-    @property
-    def needs_instructions(self) -> bool:
-        """Whether the project's instructions must go in the prompt, as it has no other way to get them."""
-        return not (self.program.instruct or any((self.root / name).is_file() for name in self.program.reads))
+    def misses_instructions(self) -> bool:
+        """Whether the built-in agent would get a file of instructions that this program does not read."""
+        way = folders(self.root)
+        for folder in way:
+            ours, its = (_first_file(folder, names) for names in (NAMES, self.program.reads))
+            read = (
+                [file.resolve() for file, _ in with_imports(its, way[0], set())]
+                if its and ours != its
+                else []
+            )
+            if ours and ours != its and ours.resolve() not in read:
+                return True
+        return False
 
     def through_gateway(
-        self,
-        task: Task,
-        base: Mapping[str, str],
-        gateway: Mapping[str, str],
-        home: Path | None,
+        self, task: Task, base: Mapping[str, str], gateway: Mapping[str, str], user: UserSetup
     ) -> Launch:
-        """With the `gateway`'s variables in place of any that lead elsewhere. A sandbox needs no `home`."""
-        elsewhere = [_LEADS_ELSEWHERE, self.program.own_variables, *([_MOVES_THE_HOME] if home else [])]
-        kept = {name: value for name, value in base.items() if not re.match("|".join(elsewhere), name)}
+        """With the `gateway`'s variables in place of any that lead elsewhere, and with no login."""
+        elsewhere = f"{_LEADS_ELSEWHERE}|{self.program.own_variables}"
+        kept = {name: value for name, value in base.items() if not re.match(elsewhere, name)}
         options = next((self.program.gateway[each] for each in self.formats), Options())
-        env = kept | dict(gateway) | unproxied(base) | ({"HOME": str(home)} if home else {})
-        return self._launch(task, options, env, gateway)
+        options = replace(options, variables={**self.program.home.moved, **options.variables})
+        values = {**self._values(task), **gateway, "home": str(user.folder) if user.home.places else None}
+        launch = self._launch(task, options, kept | dict(gateway) | unproxied(base), values)
+        return replace(launch, access=user.in_own_folder(launch.access, _filled(options.files, values, {})))
 
-    def with_own_login(self, task: Task, base: Mapping[str, str]) -> Launch:
-        """With the network, its login and its settings. We do not look into them."""
-        login = self.program.login
-        env = dict(base) | {name: os.environ[name] for name in login.variables if name in os.environ}
-        launch = self._launch(task, Options(login.model if self.model[1] else ()), env, {})
-        defined = {name: value for name, value in env.items() if value}
-        named = (Path(os.path.expanduser(Template(each).safe_substitute(defined))) for each in login.places)
-        places = [place.resolve() for place in named if place.is_absolute()]
+    def with_own_login(self, task: Task, base: Mapping[str, str], user: UserSetup) -> Launch:
+        """With the network, its login and its settings."""
+        names = self.program.home.login_variables
+        env = dict(base) | {name: os.environ[name] for name in names if name in os.environ}
+        options = Options(self.program.own_model if self.model[1] else ())
+        launch = self._launch(task, options, env, self._values(task))
+        return replace(launch, access=user.with_login(launch.access))
 
-        def shown(names: tuple[str, ...]) -> dict[Path, Path]:
-            paths = (Path(os.path.normpath(place / name)) for place in places for name in names)
-            return {path: path for path in paths if path.exists()}
-
-        access = replace(launch.access, network=True, own=places)
-        return replace(
-            launch, access=replace(access, readable=shown(login.config), writable=shown(login.files))
-        )
-
-    def _launch(self, task: Task, more: Options, env: dict[str, str], gateway: Mapping[str, str]) -> Launch:
-        own, (provider, model) = self.program.options, self.model
-        if not self.program.fields:  # the user's own words, in which only the prompt is filled in
-            words = [word.replace(PROMPT, _argument(task.prompt)) for word in own.words[1:]]
-            return Launch([self.path, *words], env, Access(programs=self._needed(own.words[1:])))
-        values = {
-            **gateway,
+    def _values(self, task: Task) -> dict[str, str | int | None]:
+        settings, (provider, model) = self.settings, self.model
+        window = settings.context_window
+        return {
             "provider": provider,
             "model": model,
+            "window": window,
+            "output": window and min(settings.max_output_tokens or _USUAL_OUTPUT, window // 4),
+            "quoted_top": json.dumps(str(folders(self.root)[0]), ensure_ascii=False),
             "conversation": task.conversation,
             "instructions": _argument(task.instructions),
-            "command_milliseconds": str(round(self.settings.command_timeout * 1000)),
+            "command_milliseconds": round(settings.command_timeout * 1000),
         }
-        words = [*own.words[1:], *more.words]
-        words += self.program.instruct if task.instructions else ()
-        words += self.program.resume if task.conversation else ()
-        for name, value in _filled({**own.variables, **more.variables}, values).items():
+
+    def _launch(self, task: Task, more: Options, env: dict[str, str], values: Mapping[str, Any]) -> Launch:
+        program, own = self.program, self.program.options
+        for name, value in _filled({**own.variables, **more.variables}, values, {}).items():
             env[name] = value if isinstance(value, str) else json.dumps(value)
-        access = Access(programs=self._needed(()))
-        return Launch([self.path, *_filled(words, values)], env, access, input=task.prompt)
+        if not program.is_known:  # the user's own words, in which only the prompt is filled in
+            words = [word.replace(PROMPT, _argument(task.prompt)) for word in own.words[1:]]
+            return Launch([self.path, *words], env, Access(programs=self._needed(own.words[1:])))
+        last = [*more.words, *(program.instruct if task.instructions else ())]
+        last += () if os.path.lexists(folders(self.root)[0] / ".git") else program.without_git
+        last += program.resume if task.conversation else ()
+        words = [*own.words[1:], *program.flags, *_filled(last, values)]  # of two flags, the later wins
+        return Launch([self.path, *words], env, Access(programs=self._needed(())), input=task.prompt)
 
     def _needed(self, arguments: tuple[str, ...]) -> list[str]:
         """The paths that it is started from."""
@@ -131,9 +142,13 @@ class Launcher:
         return [self.path, *(os.path.normpath(self.root / each) for each in scripts)]
 
 
-def find_program(name: str, folder: Path) -> str:
+def _first_file(folder: Path, names: tuple[str, ...]) -> Path | None:
+    return next((folder / name for name in names if os.path.isfile(folder / name)), None)
+
+
+def find_program(name: str, folder: Path, search: str | None = None) -> str:
     """The path that a shell in `folder` would run."""
-    if path := shutil.which(folder / name if "/" in name else name):
+    if path := shutil.which(folder / name if "/" in name else name, path=search):
         return os.path.abspath(path)
     if os.path.isfile(folder / name):
         raise UsageError(f"{name} is not executable, or not on PATH; name its interpreter, such as python")
@@ -163,12 +178,19 @@ def unproxied(env: Mapping[str, str]) -> dict[str, str]:
     return dict.fromkeys(("NO_PROXY", "no_proxy"), "*" if hosts.startswith("*,") else hosts)
 
 
-def _filled(value: Any, values: Mapping[str, str]) -> Any:
+def _filled(value: Any, values: Mapping[str, Any], if_empty: Any = None) -> Any:
+    """What has a name with no value is left out, and so is an object in which nothing is left."""
     if isinstance(value, dict):
-        return {_filled(name, values): _filled(each, values) for name, each in value.items()}
+        entries = ((_filled(name, values), _filled(each, values)) for name, each in value.items())
+        return {name: each for name, each in entries if each is not None} or if_empty
     if isinstance(value, list):
-        return [_filled(each, values) for each in value]
-    return Template(value).substitute(values)
+        return [filled for each in value if (filled := _filled(each, values)) is not None]
+    if not isinstance(value, str):
+        return value
+    names = (template := Template(value)).get_identifiers()
+    if any(values[name] is None for name in names):
+        return None
+    return values[names[0]] if names and value == f"${names[0]}" else template.substitute(values)
 
 
 def _argument(prompt: str) -> str:

@@ -1,4 +1,4 @@
-"""A program that uses its own login: we see none of its calls, only what it says of its plan's limit."""
+"""A program that uses its own login: we see none of its calls, only what it says when they fail."""
 
 from __future__ import annotations
 
@@ -15,11 +15,13 @@ from loopwarden.models.base import Fault, ModelError, Rates, Reply, Reset
 _LIMIT = re.compile(
     r"(usage|rate|session|weekly|your)[ _-]limit|limit (reached|exceeded)|too many requests", re.I
 )
+_NEEDS_A_PERSON = re.compile(r"\b(40[0-4]|unauthori[sz]ed|(log|sign)(ged|ned)?[ -]?in|too long)\b", re.I)
 _KEY = "own login"
 
 
-def is_limit(error: str) -> bool:
-    return bool(_LIMIT.search(error))
+def is_temporary(error: str, *, is_outage: bool) -> bool:
+    """Whether waiting may help. Programs word an outage in many ways, so the caller says what seems one."""
+    return bool(_LIMIT.search(error)) or (is_outage and not _NEEDS_A_PERSON.search(error))
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -19,9 +19,11 @@ from loopwarden.journal import Entry, Reason
 from loopwarden.journal import events as ev
 from loopwarden.log import log
 from loopwarden.outside.launching import FORWARDED, Launcher, Task, ended, with_socket
-from loopwarden.outside.plan_limits import Plan, is_limit
+from loopwarden.outside.plan_limits import Plan, is_temporary
 from loopwarden.outside.programs import Program
+from loopwarden.outside.project_setup import ProjectSetup
 from loopwarden.outside.transcript import Transcript
+from loopwarden.outside.user_setup import UserSetup
 from loopwarden.processes import SANDBOX_RULES, Launch, Ran
 from loopwarden.tempfolders import temporary_folder
 from loopwarden.text import brief, cut
@@ -33,6 +35,7 @@ _UNATTENDED = "You are working by yourself, with nobody to ask."
 _INTERRUPTED = "You were interrupted, and your last command may not have finished. Go on with the work."
 _NOT_DONE = "That is not done yet. Keep going."
 _LONGEST_ANSWER = 20_000
+_LONGEST_CAUSE = 200
 _NOTE = "program_conversation"
 
 
@@ -82,7 +85,8 @@ class ProgramWorker:
         self._gateway = None if settings.own_login else Gateway(controller, settings)
         controller.attach("program", self._resumable)
         if not self._setup.cancelling:
-            self._launcher = Launcher.find(self._program, settings, job.root)
+            first = job.first_opening()
+            self._launcher = Launcher.find(self._program, settings, job.root, first.path if first else None)
             if self._gateway:
                 self._gateway.check(*self._launcher.formats)
             # Entering it again repeats nothing: the copy has the work, and the conversation goes on.
@@ -114,48 +118,61 @@ class ProgramWorker:
         ctx.offer(answer, final=True)
         return answer
 
-    def _prompt(self, ctx: Context, *, resuming: bool) -> str:
+    def _prompt(self, ctx: Context, *, resuming: bool, project: bool) -> str:
         settings, notices = self._setup.settings, self._briefing.notices
         if resuming:
             parts = [_INTERRUPTED] if self._resumable.step == ctx.cycle else notices or [_NOT_DONE]
             said: Sequence[str] = ctx.said
         else:
             rules = SANDBOX_RULES if self._job.copy.commands.sandboxed and not settings.shell else ""
-            whole = self._job.prompt(self._briefing, project=self._launcher.needs_instructions)
+            whole = self._job.prompt(self._briefing, project=project)
             parts = [whole, settings.system or _UNATTENDED, rules, *self._setup.instructions]
             said = [words for words in self._setup.briefing.guidance if words not in notices]
         return "\n\n".join(filter(None, [*parts, *map(since_said, said)]))
 
     async def _run(self, ctx: Context, conversation: str) -> Ending:
-        prompt = self._prompt(ctx, resuming=bool(conversation))
-        task = Task(prompt, conversation, self._job.project_instructions)
-        if self._gateway:
-            return await self._through_gateway(ctx, self._gateway, task)
-        transcript, plan = Transcript(self._launcher.program.fields), Plan(self._setup.model)
-        launch = self._launcher.with_own_login(task, self._job.copy.commands.env)
-        outcome = self._outcome(await self._watch(ctx, launch, transcript, None), transcript, None)
-        if outcome.worked or not outcome.error:
-            await plan.answered(ctx, prompt, outcome.answer)
-        if outcome.error and (transcript.reset or is_limit(outcome.error)):
-            await plan.limited(ctx, outcome.error, transcript.reset)
-        return outcome
+        job, program, first = self._job, self._program, await blocking(self._job.first_opening)
+        assert first
+        project = ProjectSetup(job.copy, first.found or first.tree)
+        user = UserSetup(program.home, job.root, job.copy.own, job.copy.commands.sandboxed)
+        with parking():
+            remark = await project.restore(program.litter)
+            missing = await blocking(self._launcher.misses_instructions)
+        prompt = self._prompt(ctx, resuming=bool(conversation), project=missing and not program.instruct)
+        prompt = "\n\n".join(filter(None, [prompt, remark]))
+        task = Task(prompt, conversation, job.project_instructions if missing else "")
 
-    async def _through_gateway(self, ctx: Context, gateway: Gateway, task: Task) -> Ending:
-        commands, transcript = self._job.copy.commands, Transcript(self._launcher.program.fields)
-        home = None if commands.sandboxed else self._job.copy.own / "home"  # the sandbox gives it one
-        if home:
+        async def prepared(make: Callable[..., Launch], *more: Mapping[str, str]) -> Launch:
             with parking():
-                await blocking(partial(home.mkdir, 0o700, exist_ok=True))
+                launch = await blocking(make, task, job.copy.commands.env, *more, user)
+                return replace(launch, access=await blocking(project.guarded, launch.access))
+
+        transcript = Transcript(program.fields)
+        if not self._gateway:
+            return await self._with_login(
+                ctx, await prepared(self._launcher.with_own_login), transcript, prompt
+            )
         # Not in the run's own folder, whose path may be too long for a socket's.
         with temporary_folder() as folder:
-            offline = commands.sandboxed and not self._setup.settings.allow_network
+            offline = user.sandboxed and not self._setup.settings.allow_network
             socket = folder / "socket" if offline else None
-            async with gateway.serve(ctx, socket=socket) as served:
+            async with self._gateway.serve(ctx, socket=socket) as served:
                 variables = served.environment(FORWARDED if socket else None)
-                launch = self._launcher.through_gateway(task, commands.env, variables, home)
+                launch = await prepared(self._launcher.through_gateway, variables)
                 launch = with_socket(launch, socket) if socket else launch
                 ran = await served.until(self._watch(ctx, launch, transcript, served))
         return self._outcome(ran, transcript, served)
+
+    async def _with_login(self, ctx: Context, launch: Launch, transcript: Transcript, prompt: str) -> Ending:
+        plan = Plan(self._setup.model)
+        outcome = self._outcome(await self._watch(ctx, launch, transcript, None), transcript, None)
+        if outcome.worked or not outcome.error:
+            await plan.answered(ctx, prompt, outcome.answer)
+        # The program has started well and has worked before, so it is its provider that has failed.
+        is_outage = bool(transcript.error and transcript.conversation and self._resumable.conversation)
+        if outcome.error and (transcript.reset or is_temporary(outcome.error, is_outage=is_outage)):
+            await plan.limited(ctx, outcome.error, transcript.reset)
+        return outcome
 
     async def _watch(
         self, ctx: Context, launch: Launch, transcript: Transcript, served: Serving | None
@@ -190,14 +207,27 @@ class ProgramWorker:
         return new
 
     def _outcome(self, ran: Ran, transcript: Transcript, served: Serving | None) -> Ending:
-        known, error = self._launcher.program.fields, ""
+        program, error = self._program, ""
+        printed = "" if program.fields else ran.output.strip()
+        unanswered = served and program.is_known and not (served.replies or served.refusal)
         if ran.status is None:
             error = f"{self._name} {ran.remark}"
-        elif ran.status or (transcript.error and not transcript.answer):
-            said = transcript.error or "\n".join([ran.output * (not known), ran.errors]).strip()[-500:]
-            error = f"{self._name} exited with status {ran.status}: {brief(said, 500) or 'it gave no cause'}"
-        answer = transcript.answer if known else ran.output.strip()
+        elif ran.status or unanswered or (transcript.error and not transcript.answer):
+            said = brief(transcript.error, 500) or _last_words(ran.errors) or _last_words(printed)
+            error = f"{self._name} exited with status {ran.status}: {said or 'it gave no cause'}"
+        answer = transcript.answer or ("" if served and program.is_known else printed)
         if served is None:
             return Ending(transcript.worked or bool(transcript.answer), answer, error)
         error = error or (served.refusal and f"its last request was refused: {served.refusal}")
         return Ending(bool(served.replies), answer or served.text, error, served.refusal)
+
+
+def _last_words(output: str) -> str:
+    """The last whole lines that fit in a line of the log. A stack trace's frames are passed over."""
+    lines = [line for line in output.splitlines() if line.strip()]
+    kept: list[str] = []
+    for line in reversed([line for line in lines if not line[0].isspace()] or lines):
+        if kept and len(" ".join([line, *kept])) > _LONGEST_CAUSE:
+            break
+        kept.insert(0, line)
+    return brief(" ".join(kept), 500)

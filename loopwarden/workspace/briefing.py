@@ -2,25 +2,16 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from loopwarden.agent.briefing import Briefing
 from loopwarden.amounts import show_seconds
 from loopwarden.fsm import State
 from loopwarden.journal import Entry
 from loopwarden.journal import events as ev
-from loopwarden.log import log
 from loopwarden.processes import SANDBOX_RULES
 from loopwarden.settings import Settings
-from loopwarden.text import encodable
-from loopwarden.tools import ToolError
-from loopwarden.workspace.tools.documents import Document
-
-_PROJECT_FILES = ("AGENTS.md", "CLAUDE.md")
-_LONGEST = 40_000
 
 
 @dataclass
@@ -47,30 +38,6 @@ class AttemptBriefing(Briefing):
 
     def prompt(self, opening: list[str], standing: str) -> str:
         return "\n\n".join(filter(None, [*opening, self.lessons_so_far, standing, *self.notices]))
-
-
-def project_instructions(root: Path) -> str:
-    for name in _PROJECT_FILES:
-        if text := _text(root, name):
-            return f"The project's instructions, from {name}:\n{text}"
-    return ""
-
-
-def _text(root: Path, name: str) -> str:
-    if not (root / name).is_file():
-        return ""
-    file = (root / name).resolve()
-    try:
-        if not (file.is_relative_to(root) and file.suffix.lower() == ".md"):  # it could lead to a secret
-            raise OSError("it is a link, and not to a Markdown file in the workspace")
-        text = encodable(Document.read(file, name).text.strip())
-    except (ToolError, OSError) as error:
-        log(logging.WARNING, "instructions_not_read", file=name, why=str(error))
-        return ""
-    if len(text) > _LONGEST:
-        log(logging.WARNING, "instructions_cut", file=name, characters=len(text), limit=_LONGEST)
-        return f"{text[:_LONGEST]}\n[It goes on. Read the rest in {name}.]"
-    return text
 
 
 def job_rules(options: Settings) -> Iterator[str]:

@@ -28,16 +28,17 @@ from loopwarden.settings import Settings
 from loopwarden.text import brief
 from loopwarden.workspace import vetting
 from loopwarden.workspace.blocking import FOLDER_ERRORS, blocking, cancellable, parking
-from loopwarden.workspace.briefing import AttemptBriefing, job_rules, project_instructions
+from loopwarden.workspace.briefing import AttemptBriefing, job_rules
 from loopwarden.workspace.copies.copy import Copy, Terms
 from loopwarden.workspace.copies.opening import Start, copy_for
 from loopwarden.workspace.host import Host
+from loopwarden.workspace.instructions import project_instructions
 from loopwarden.workspace.judge import doubts, outcomes
 from loopwarden.workspace.judge.attempts import Judge
 from loopwarden.workspace.judge.checks import Checks
 from loopwarden.workspace.judge.headline import announce
 from loopwarden.workspace.progress import FOLD, Progress
-from loopwarden.workspace.record import Blocked, Unfinished, WorkerKind, noted, opening
+from loopwarden.workspace.record import Blocked, Opened, Unfinished, WorkerKind, noted, opening
 from loopwarden.workspace.store.locking import claimed
 from loopwarden.workspace.versions.history import own_folder
 from loopwarden.workspace.wording import restore_command
@@ -136,11 +137,14 @@ class Job:
 
     def read_instructions(self) -> None:
         """A run that has begun keeps those that it began with, so the model cannot rewrite its own rules."""
+        first = self.first_opening()
+        self.project_instructions = first.instructions if first else project_instructions(self.root)
+
+    def first_opening(self) -> Opened | None:
+        """What the run began with, or for a task what its list did. None if it has not begun."""
         with contextlib.suppress(UnknownRun):
-            if opened := opening(self.store, self._host.part_of or self.controller.run_id):
-                self.project_instructions = opened.instructions
-                return
-        self.project_instructions = project_instructions(self.root)
+            return opening(self.store, self._host.part_of or self.controller.run_id)
+        return None
 
     async def stored_run(self) -> RunInfo | None:
         with contextlib.suppress(UnknownRun):

@@ -32,7 +32,7 @@ def real(bubblewrap):
     """For a test that runs a real coding agent. The hook below runs it apart from this machine's settings."""
     if isolation.is_inside():
         isolation.start_loopback()
-    elif not isolation.PROGRAMS.is_dir():
+    elif not all(each.is_dir() for each in isolation.PROGRAMS):
         unavailable("the coding agents are not installed; run .ci/install-agents")
 
 

@@ -2,21 +2,20 @@
 
 import fcntl
 import os
-import shutil
 import socket
 import struct
 from pathlib import Path
 
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-PROGRAMS = _CACHE / "loopwarden-test/agents/node_modules/.bin"
+PROGRAMS = [_CACHE / "loopwarden-test" / each for each in ("agents/node_modules/.bin", "pi/bin", "aider/bin")]
 _HOME = "/media"  # covered by an empty one. In /tmp, the sandbox would hide it whatever its rules for a home
 _MARK = "LOOPWARDEN_TEST_ISOLATED"
 
 
 def command(words):
     """The words that run a command there. Whatever it leaves running ends with it."""
-    node = os.path.dirname(shutil.which("node") or "/usr/bin/node")
-    variables = {"HOME": _HOME, "PATH": f"{PROGRAMS}:{node}:/usr/bin:/bin", _MARK: 1}
+    *of_node, aider = map(str, PROGRAMS)  # pi's folder has Node.js, and aider's has a Python that is its own
+    variables = {"HOME": _HOME, "PATH": ":".join([*of_node, "/usr/bin", "/bin", aider]), _MARK: 1}
     variables["LOOPWARDEN_TEST_REQUIRE_ALL"] = 1  # a skip would look like a pass from outside
     isolated = "unshare --map-root-user --net --pid --fork --kill-child --mount-proc env -i"
     # The shell stays, to wait for orphans, which would otherwise be listed as processes.

@@ -49,7 +49,7 @@ def run(command):
 
 def as_claude():
     resumed = option("--resume")
-    file = Path.home() / (resumed or str(uuid.uuid4()))
+    file = Path(os.environ["CLAUDE_CONFIG_DIR"]) / (resumed or str(uuid.uuid4()))
     messages = [
         *(json.loads(file.read_text()) if resumed else ()),
         {"role": "user", "content": sys.stdin.read()},

@@ -61,7 +61,7 @@ def test_a_long_prompt_reaches_the_program(agent, folder):
 @pytest.mark.slow
 @pytest.mark.parametrize("keep_context", [False, True])
 def test_an_optimiser_keeps_the_best_and_starts_each_attempt_afresh_unless_told(keep_context, folder):
-    fill(folder, {"n": "1", "rules": "as they were", "AGENTS.md": "Use tabs."})
+    fill(folder, {"n": "1", "rules": "as they were", "AGENTS.md": "Use tabs.", "CLAUDE.md": "Be brief."})
     script = [*tries(5), shell("echo 3 > n; echo changed > rules; echo idea >> notes"), "I tried 3."]
     with Provider(script) as server:
         options = {"patience": 1, "protect": "rules", "keep": "notes", "keep_context": keep_context}
@@ -72,20 +72,20 @@ def test_an_optimiser_keeps_the_best_and_starts_each_attempt_afresh_unless_told(
     second = server.requests[2]
     assert len(second.messages) == (5 if keep_context else 1)
     assert all(words in said(second) for words in ("The goal", "scored 5"))
-    assert "Use tabs." in second.system
+    assert "Use tabs." in second.system  # the program itself reads only CLAUDE.md where there is one
 
 
-def test_the_program_has_a_home_of_its_own_and_nothing_that_leads_elsewhere(folder, sandbox, monkeypatch):
-    elsewhere = {"CLAUDE_CODE_USE_BEDROCK": "1", "ANTHROPIC_MODEL": "other", "XDG_CONFIG_HOME": "/nowhere"}
-    for name, value in (elsewhere | {"http_proxy": "http://127.0.0.1:1", "TZ": "kept"}).items():
+def test_the_program_sees_the_checks_home_and_nothing_that_leads_elsewhere(folder, sandbox, monkeypatch):
+    elsewhere = {"CLAUDE_CODE_USE_BEDROCK": "1", "ANTHROPIC_MODEL": "other"}
+    kept = {"TZ": "kept", "XDG_CONFIG_HOME": "/nowhere"}
+    for name, value in (elsewhere | kept | {"http_proxy": "http://127.0.0.1:1"}).items():
         monkeypatch.setenv(name, value)
-    with Provider([shell("touch ~/mine && env"), "Done."]) as server:
-        work(server, folder, budget=1, sandbox=sandbox)
+    with Provider([shell("touch ~/installed && env"), "Done."]) as server:
+        done = work(server, folder, budget=1, sandbox=sandbox, until="test -e ~/installed", max_steps=1)
     seen = dict(re.findall(r"(?m)^(\w+)=(.*)", server.requests[1].results[0]))
-    if sandbox == "on":  # there it leads to a folder of the run's own, as it does for the check
-        assert seen.pop("XDG_CONFIG_HOME") == "/nowhere"
-    assert seen["TZ"] == "kept" and not seen.keys() & elsewhere.keys() and KEY not in seen.values()
-    assert not os.listdir(os.environ["HOME"])
+    assert kept.items() <= seen.items() and not seen.keys() & elsewhere.keys() and KEY not in seen.values()
+    assert done.stop_reason is Reason.COMPLETED
+    assert os.listdir(os.environ["HOME"]) == ([] if sandbox == "on" else ["installed"])
 
 
 @pytest.mark.parametrize("allow_network", [False, True])
@@ -167,7 +167,7 @@ def test_calls_tool_calls_and_costs_show_in_the_record(folder):
 @pytest.mark.parametrize(
     ("agent", "options", "message"),
     [
-        ("aider", {}, "one of claude, codex, opencode, or a command with {prompt}"),
+        ("other", {}, "one of claude, codex, opencode, pi, aider, with any flags for it, or a command"),
         ("no-such-program {prompt}", {}, "there is no program no-such-program"),
         ("sh -c 'echo {prompt}'", {}, "an argument of its own"),
         ("echo {prompt} | cat", {}, "no shell"),

@@ -124,6 +124,31 @@ def test_a_limit_with_no_reset_time_is_tried_from_time_to_time(folder, programs)
     assert done.content == "Done." and len(events("model_down")) == 2
 
 
+def after_one_attempt(error):
+    """It works once, and then fails with this error for as long as `mended` is missing."""
+    failing = prints(STARTED, DONE | {"is_error": True, "result": error})
+    works = f"echo >> lines; {prints(STARTED, WORKED, DONE)}"
+    return f"#!/bin/sh\nif test ! -e lines -o -e mended; then {works} else {failing} exit 1; fi"
+
+
+@pytest.mark.parametrize("error", ["Selected model is at capacity.", "stream disconnected before completion"])
+def test_a_run_that_has_worked_waits_out_an_outage_and_then_parks(folder, programs, error):
+    install(programs, "claude", after_one_attempt(error))
+    clock, check = ManualClock(start := time.time()), "test $(wc -l < lines) = 2"
+    agent = CodingAgent("claude", workspace=folder, own_login=True, until=check, clock=clock, wait_out="2m")
+    done = agent.run("The goal", run_id=RUN)
+    assert (done.stop_reason, done.exit_status) == (Reason.OUTAGE, 4) and error in done.detail
+    assert clock.now() - start > 60
+    (folder / "mended").touch()
+    assert agent.resume(RUN).stop_reason is Reason.COMPLETED
+
+
+def test_a_login_that_lapses_parks_the_run_without_a_wait(folder, programs):
+    install(programs, "claude", after_one_attempt("Not logged in"))
+    done = work(folder, until="false", cooldown=0.01)
+    assert done.parked and "Not logged in" in done.detail and not events("model_failed")
+
+
 def test_a_program_that_is_not_logged_in_fails_the_run_with_its_own_words(folder, programs):
     error = DONE | {"is_error": True, "result": "Not logged in"}
     install(programs, "claude", f"#!/bin/sh\n{prints(STARTED, error)}exit 1")

@@ -1,4 +1,4 @@
-"""Claude Code, Codex and opencode themselves, against the test server. conftest.py isolates each test."""
+"""The coding agents themselves, against the test server. conftest.py isolates each test."""
 
 import functools
 import json
@@ -16,7 +16,7 @@ from tests.support import toolchains
 from tests.support.processes import cli, finish, until
 from tests.support.provider import KEY, Answer, Provider
 from tests.test_readme import command_in
-from tests.workspace.jobs import attempts, contents, fill, sleeper
+from tests.workspace.jobs import attempts, contents, fill, repository, sleeper
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("real")]
 both = pytest.mark.parametrize("program", ["claude", "codex"])
@@ -59,7 +59,7 @@ def sub_agents(seen):
     return [("collaboration.spawn_agent", new | {"task_name": task, "message": task}) for task in tasks]
 
 
-@each
+@pytest.mark.parametrize("program", ["claude", "codex", "opencode", "pi"])
 def test_it_finishes_the_job_and_gets_the_checks_output_in_its_own_conversation(program, folder):
     (folder / "AGENTS.md").write_text("Indent with tabs.")
     with Provider(add_a_line) as server:
@@ -70,6 +70,61 @@ def test_it_finishes_the_job_and_gets_the_checks_output_in_its_own_conversation(
     assert len(last.results) == 2 and "The goal" in said(last) and "one more line" in said(last)
     assert json.dumps(last.body).count("Indent with tabs.") == 1
     assert sorted(path.name for path in folder.iterdir()) == ["AGENTS.md", "lines"]
+
+
+def edit(name, old, new):
+    """A reply in which aider finds an edit."""
+    return f"{name}\n```\n<<<<<<< SEARCH\n{old}=======\n{new}>>>>>>> REPLACE\n```\n"
+
+
+def test_aider_finishes_the_job_and_leaves_only_its_work(folder):
+    repository(folder, {"AGENTS.md": "Indent with tabs.", "code.py": "def name(): pass\n"})
+    replies = [edit("lines", "", "one\n"), edit("lines", "one\n", "one\ntwo\n")]
+    with Provider(lambda seen: replies["one more line" in said(seen) and seen.number > 0]) as server:
+        done = run(server, folder, "aider", *TWO_LINES, "--budget", "5")
+    assert (done.returncode, done.stdout.strip()) == (0, replies[1].strip()), done.stderr
+    assert (result().steps, result().cost) == (2, server.bill)
+    last = server.requests[-1]
+    assert "Indent with tabs." in said(last) and "def name" in said(last) and "temperature" not in last.body
+    assert sorted(path.name for path in folder.iterdir()) == [".git", "AGENTS.md", "code.py", "lines"]
+    assert ".aider" not in done.stderr
+
+
+@pytest.mark.parametrize("program", ["pi", "aider"])
+def test_one_that_exits_with_0_when_it_is_refused_still_stops_at_the_cap(program, folder):
+    def script(seen):
+        if program == "aider":
+            return Answer(f"Thought {seen.number}.", output_tokens=THIRTY_CENTS * 2)
+        return shell(seen, f"echo {seen.number}", output_tokens=THIRTY_CENTS * 2)
+
+    flags = ["--until", "false", "--budget", "0.61", "--on-escalate", "continue"]
+    with Provider(script, **DEAR) as server:
+        done = run(server, folder, program, *flags, "--model", "compatible:test")
+    assert (done.returncode, result().stop_reason) == (3, Reason.BUDGET), done.stderr
+    assert Decimal("0.6") <= server.bill == result().cost <= Decimal("0.61")
+
+
+def test_pi_speaks_the_format_of_openais_models(folder):
+    with Provider(add_a_line) as server:
+        done = run(
+            server, folder, "pi", "--until", "test -e lines", "--model", "openai-responses:gpt-6.3-astra"
+        )
+    assert done.returncode == 0 and server.requests[0].format == "responses", done.stderr
+
+
+@pytest.mark.parametrize("program", ["opencode", "pi"])
+def test_it_is_told_the_context_window(program, folder):
+    """It then asks for a shorter reply than the gateway would allow."""
+    with Provider(["Done."]) as server:
+        sizes = ["--context-window", "24000", "--max-output-tokens", "16000"]
+        done = run(server, folder, program, "--model", "compatible:test", *sizes)
+    assert done.returncode == 0 and server.requests[0].cap == 6000, done.stderr
+
+
+def test_flags_for_the_program_are_passed_on(folder):
+    with Provider(["Done."]) as server:
+        done = run(server, folder, "claude --effort low")
+    assert done.returncode == 0 and server.requests[0].body["output_config"]["effort"] == "low", done.stderr
 
 
 def test_the_readmes_command_works_as_written(folder, tmp_path, monkeypatch):
@@ -269,6 +324,21 @@ def test_with_its_own_login_claude_waits_for_the_reset_that_it_reports(folder):
     assert {seen.headers["authorization"] for seen in server.requests} == {"Bearer made-up-login"}
     assert (folder / "lines").exists()
     assert "made-up-login" not in json.dumps([entry.to_dict() for entry in open_store().events(RUN)])
+
+
+def test_with_its_own_login_codex_waits_when_the_model_is_at_capacity(folder):
+    full = Answer(status=503, body={"error": {"code": "server_is_overloaded", "message": "Overloaded"}})
+    with Provider(lambda seen: add_a_line(seen) if seen.number < 2 else full) as server:
+        provider = f'name = "own", base_url = "{server.url}", requires_openai_auth = true'
+        provider += ", request_max_retries = 0, stream_max_retries = 0"
+        config = f'model_provider = "own"\nmodel_providers.own = {{{provider}}}\nfeatures.plugins = false'
+        login = json.dumps({"OPENAI_API_KEY": "made-up-login"})
+        fill(Path.home(), {".codex/auth.json": login, ".codex/config.toml": config})
+        done = run(
+            None, folder, "codex", "--own-login", *TWO_LINES, "--wait-out", "1", "--model-retries", "1"
+        )
+    assert (done.returncode, result().stop_reason) == (4, Reason.OUTAGE), done.stderr
+    assert "at capacity" in result().detail and (folder / "lines").exists()
 
 
 @pytest.mark.parametrize("program", ["codex", "opencode"])

@@ -186,6 +186,8 @@ class Responses:
             if kind == "additional_tools":
                 tools += item["tools"]
                 continue
+            if kind == "configuration_update":
+                continue
             if item.get("role") in ("system", "developer"):
                 system += _text(item["content"])
                 continue

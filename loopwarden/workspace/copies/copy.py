@@ -20,6 +20,7 @@ from loopwarden.log import log
 from loopwarden.processes import Access, Commands, Launch, LayerChange, Ran
 from loopwarden.settings import Settings
 from loopwarden.workspace.blocking import blocking, cancellable
+from loopwarden.workspace.copies.lending import end_loan
 from loopwarden.workspace.copies.outer import outer_top
 from loopwarden.workspace.copies.secrets import Secrets
 from loopwarden.workspace.progress import Progress, Stage
@@ -220,6 +221,7 @@ class Copy(ABC):
         return self.folder.take(since, should_stop)
 
     def _snapshot(self, by: Author, should_stop: ShouldStop) -> list[Change]:
+        end_loan(self.folder, self.own, self.way_to)
         versions = self.progress.versions
         now, too_large = self._take(before := versions.tree, should_stop)
         undoing = self._set_aside(too_large, before, now) if too_large else None

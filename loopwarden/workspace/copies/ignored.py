@@ -133,7 +133,7 @@ class Ignored:
             found = (each for each in entries_under(top / folder) if not each.is_dir(follow_symlinks=False))
             files += (each.path[len(str(top)) + 1 :] for each in found if "/__pycache__/" not in each.path)
         groups: dict[str, list[str]] = {}
-        for path in sorted(each for each in files if not (layout.kept(each) or each in layout.adopted)):
+        for path in sorted(each for each in files if not (layout.left_alone(each) or each in layout.adopted)):
             groups.setdefault(layout.outermost_ignored(path), []).append(f"{path} {_signature(top / path)}")
         return {path: hashlib.sha256(ascii(rows).encode()).hexdigest()[:16] for path, rows in groups.items()}
 
