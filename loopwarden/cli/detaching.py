@@ -11,7 +11,7 @@ import time
 from collections.abc import AsyncIterator
 
 from loopwarden import envfiles
-from loopwarden.agent import Setup
+from loopwarden.agent import Extension, Setup
 from loopwarden.background import Log, spawn
 from loopwarden.cli.output import note, report, say, say_json
 from loopwarden.errors import UnknownRun, UsageError
@@ -94,20 +94,27 @@ def _stored(store: Store, run_id: str) -> RunInfo | None:
     return None
 
 
-@contextlib.asynccontextmanager
-async def announce(setup: Setup) -> AsyncIterator[None]:
-    """In the run's own process: let go of the terminal, and say when the run has passed its opening."""
+def announcer() -> Extension:
+    """In the run's own process: let go of the terminal, and say when the first check has run."""
     with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), 0)
+    told = False
 
     async def tell() -> None:
-        note(f"{time.strftime('%H:%M:%S')} {_UNDER_WAY}{os.getpid()}")
+        nonlocal told
+        if not told:
+            told = True
+            note(f"{time.strftime('%H:%M:%S')} {_UNDER_WAY}{os.getpid()}")
 
     @contextlib.asynccontextmanager
-    async def after_all_others() -> AsyncIterator[None]:
-        setup.controller.on_open(tell)
+    async def announce(setup: Setup) -> AsyncIterator[None]:
+        @contextlib.asynccontextmanager
+        async def after_all_others() -> AsyncIterator[None]:
+            setup.controller.on_open(tell)
+            yield
+
+        if setup.controller.context.depth or not setup.settings.tasks:  # a list's checks run in its tasks
+            setup.controller.around(after_all_others)
         yield
 
-    if not setup.controller.context.depth:
-        setup.controller.around(after_all_others)
-    yield
+    return announce

@@ -16,7 +16,7 @@ from types import FrameType
 from loopwarden.agent import Runner, Setup
 from loopwarden.amounts import show_seconds
 from loopwarden.background import Log
-from loopwarden.cli.detaching import announce
+from loopwarden.cli.detaching import announcer
 from loopwarden.cli.output import note, report, stdout_set_aside
 from loopwarden.cli.progress import live_status, log_to_file, log_to_stderr
 from loopwarden.concurrency import run_sync
@@ -31,7 +31,7 @@ def drive(ready: Ready, *, as_json: bool, verbose: bool, home: str | None, detac
     """Run until the end, or until a question that nobody is here to answer. Returns the exit status."""
     agent = ready.runner
     log_to_stderr(verbose=verbose)
-    agent.extensions += [stay_awake, announce] if detached else [stay_awake, _add_to_log]
+    agent.extensions += [stay_awake, announcer() if detached else _add_to_log]
     passing = ready.has_own_output and not as_json
     agent.extensions.append(partial(_progress, status_line=sys.stderr.isatty() and not ready.has_own_output))
     output = contextlib.nullcontext if passing else stdout_set_aside

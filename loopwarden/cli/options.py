@@ -15,7 +15,7 @@ from loopwarden.settings import DEFAULTS, OPTIONS
 RunId = Annotated[str, typer.Argument(metavar="RUN", help="The run's id.", show_default=False)]
 RunOrLatest = Annotated[
     str | None,
-    typer.Argument(metavar="[RUN]", help="The run's id, if not the latest run.", show_default=False),
+    typer.Argument(metavar="RUN", help="The run's id, if not the latest run.", show_default=False),
 ]
 NewId = Annotated[
     str | None, typer.Option("--run-id", metavar="ID", help="The new run's id, if not a random one.")

@@ -81,11 +81,14 @@ def test_a_first_check_that_cannot_run_reaches_the_terminal(worker, folder, held
 
 
 @pytest.mark.slow
-def test_ctrl_c_during_the_first_check_parks_the_run(folder, tmp_path):
+@pytest.mark.parametrize("goal", [["go"], ["--tasks", "TODO.md"]], ids=["a goal", "a list"])
+def test_ctrl_c_during_the_first_check_parks_the_run(goal, folder, tmp_path):
+    (folder / "TODO.md").write_text("- [ ] Go")
     job = ["--workspace", folder, "--sandbox", "off", "--until", f"touch {tmp_path}/checking; sleep 600"]
     heeding = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's `&` has it ignored
-    command = start("run", "go", "--detach", *job, preexec_fn=heeding)
+    command = start("run", *goal, "--detach", *job, cwd=folder, preexec_fn=heeding)
     until((tmp_path / "checking").exists)
+    assert "detached pid=" not in cli("logs").stdout
     command.send_signal(signal.SIGINT)
     assert finish(command).returncode == 4 and open_store().runs()[0].status == "parked"
 
