@@ -111,13 +111,14 @@ class Launcher:
 
     def _values(self, task: Task) -> dict[str, str | int | None]:
         settings, (provider, model) = self.settings, self.model
-        window = settings.context_window
+        window, top = settings.context_window, str(folders(self.root)[0])
         return {
             "provider": provider,
             "model": model,
             "window": window,
             "output": window and min(settings.max_output_tokens or _USUAL_OUTPUT, window // 4),
-            "quoted_top": json.dumps(str(folders(self.root)[0]), ensure_ascii=False),
+            "top": top,
+            "quoted_top": json.dumps(top, ensure_ascii=False),
             "conversation": task.conversation,
             "instructions": _argument(task.instructions),
             "command_milliseconds": round(settings.command_timeout * 1000),

@@ -96,6 +96,8 @@ def _words(line: str) -> tuple[str, ...]:
     return tuple(shlex.split(line))
 
 
+# What a user agrees to once, at its first start in a project.
+_TRUSTED = {"hasTrustDialogAccepted": True, "hasClaudeMdExternalIncludesApproved": True}
 _CLAUDE = Program(
     Options(
         _words(
@@ -116,6 +118,7 @@ _CLAUDE = Program(
                 "API_TIMEOUT_MS": "3600000",  # the gateway keeps the deadlines
                 "API_FORCE_IDLE_TIMEOUT": "0",
             },
+            {".claude.json": {"projects": {"$top": _TRUSTED}}},
         )
     },
     default_model="anthropic:claude-opus-5-5",

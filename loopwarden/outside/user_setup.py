@@ -25,12 +25,15 @@ from loopwarden.workspace.store.layout import is_named_by_tools, is_never_shown
 def expand(places: Iterable[str]) -> list[Path]:
     """One that names a variable which is not set is left out."""
     values = {name: value for name, value in os.environ.items() if value}
-    texts = (Template(each).safe_substitute(values) for each in places)
     paths = (
-        real(Path.home()) / text[2:] if text.startswith("~/") else Path(os.path.normpath(text))
-        for text in texts
+        Path(os.path.normpath(os.path.expanduser(Template(each).safe_substitute(values)))) for each in places
     )
-    return [path for path in paths if path.is_absolute()]
+    home = Path.home()  # the sandbox has it at its real path, and has none of the links within it
+    return [
+        real(home) / path.relative_to(home) if path.is_relative_to(home) else path
+        for path in paths
+        if path.is_absolute()
+    ]
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +72,7 @@ class UserSetup:
 
     def with_login(self, access: Access) -> Access:
         """The user's settings are read-only, and the login can be renewed. We do not look into them."""
-        places = [real(place) for place in expand((*self.home.places, *self.home.login_places))]
+        places = expand((*self.home.places, *self.home.login_places))
 
         def found(names: Iterable[str]) -> dict[Path, Path]:
             paths = (Path(os.path.normpath(place / name)) for place in places for name in names)

@@ -83,6 +83,14 @@ def test_nothing_that_it_would_run_or_obey_later_is_left_in_the_users_home(
     assert (contents(own), contents(Path.home())) == before
 
 
+def test_it_finds_its_login_and_instructions_in_a_folder_that_is_a_link(folder, programs, bubblewrap):
+    fill(Path.home(), {"dotfiles/claude/.credentials.json": "login ", "dotfiles/claude/rules/a.md": "rule"})
+    (Path.home() / ".claude").symlink_to("dotfiles/claude")
+    install(programs, "claude", "#!/bin/sh\ncat ~/.claude/.credentials.json ~/.claude/rules/a.md > found")
+    work(folder)
+    assert (folder / "found").read_text() == "login rule"
+
+
 def test_the_report_does_not_call_it_free(folder, programs, home):
     install(programs, "claude", "#!/bin/sh\n" + prints(DONE))
     agent = CodingAgent("claude", workspace=folder, own_login=True)

@@ -121,6 +121,12 @@ def test_it_is_told_the_context_window(program, folder):
     assert done.returncode == 0 and server.requests[0].cap == 6000, done.stderr
 
 
+def test_codex_knows_every_setting_that_it_is_given(folder):
+    with Provider(["Done."]) as server:
+        done = run(server, folder, "codex --strict-config", "--context-window", "64000")
+    assert done.returncode == 0, done.stderr
+
+
 def test_flags_for_the_program_are_passed_on(folder):
     with Provider(["Done."]) as server:
         done = run(server, folder, "claude --effort low")

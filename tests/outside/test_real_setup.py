@@ -78,6 +78,14 @@ def test_claude_reads_all_that_it_does_by_hand_and_keeps_to_the_gateway(project,
     assert contents(Path.home() / ".claude") == before
 
 
+def test_in_a_part_of_a_repository_claude_reads_what_is_above_it(project):
+    files = marked("CLAUDE.md", "docs/shared.md", ".claude/skills/ship/SKILL.md", "part/CLAUDE.md")
+    repository(project, files | {"CLAUDE.md": files["CLAUDE.md"] + " @docs/shared.md"})
+    with Provider(["Done."]) as server:
+        assert run(server, project / "part", "claude").returncode == 0
+    assert not missing(server.requests[0], files)
+
+
 def test_claude_obeys_the_rules_of_the_start_after_it_has_changed_them(project):
     deny = json.dumps({"permissions": {"deny": ["Bash(touch:*)"]}})
     fill(project, {"CLAUDE.md": "@rules.md", "rules.md": "The old rule.", ".claude/settings.json": deny})
