@@ -127,6 +127,7 @@ class Relay(ABC):
             self._passed_on(),
             self._outlet.tap,
             self._outlet.flow,
+            request.replies,
         )
         return await exchange.run(
             route.connections, request.written(profile.cap, cap, route.fields), self._timeout

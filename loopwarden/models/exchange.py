@@ -53,6 +53,8 @@ class Exchange:
     """Given each piece of the response as it comes. The reply is then another's, and may repeat itself."""
     on_output: Callable[[], None] | None = None
     """Called when the response first shows that the model has begun to write or to think."""
+    replies: int = 1
+    """How many the request asks for."""
     _has_output: bool = False
     _status: int = 0
     _headers: Mapping[str, str] = field(default_factory=dict)
@@ -111,7 +113,7 @@ class Exchange:
             return draft
 
     async def _fold(self, body: AsyncIterator[bytes]) -> Json:
-        stream, done = self.format.stream(), False
+        stream, done = self.format.stream(self.replies), False
         shown: list[str] = []
         in_text, in_thought = Repetition(), Repetition()
         async with aclosing(events(body)) as datas:

@@ -190,3 +190,12 @@ def test_geminis_own_client_is_told_what_to_use():
 
     with Provider([]) as server:
         assert "Gemini's own clients" in Served(server, program).run().value.json()["error"]["message"]
+
+
+def test_a_lone_reply_is_read_whole_however_its_pieces_are_numbered():
+    pieces = [{"choices": [{"index": at, "delta": {"content": word}}]} for at, word in enumerate(["A", "B"])]
+    usage = {"prompt_tokens": 9, "completion_tokens": 2}
+    last = {"choices": [{"index": 2, "delta": {}, "finish_reason": "stop"}], "usage": usage}
+    with Provider([Answer(body=[*pieces, last])]) as server:
+        run = Served(server, lambda serving: post(serving, "chat", body("chat", stream=True))).run()
+    assert (run.serving.text, run.result.cost_uncertain) == ("AB", 0)

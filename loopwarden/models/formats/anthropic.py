@@ -163,5 +163,5 @@ class _Stream:
         return self._message | {"content": list(self._blocks.values()), "usage": self._usage}
 
 
-def stream() -> _Stream:
+def stream(replies: int = 1) -> _Stream:
     return _Stream()

@@ -186,7 +186,8 @@ def _usage(usage: Any) -> Usage | None:
 class _Stream:
     ended = False  # usage can follow the finish reason, so only `[DONE]` or the body's end is the last
 
-    def __init__(self) -> None:
+    def __init__(self, *, several: bool) -> None:
+        self._several = several
         self._top: Json = {}
         self._reasons: dict[int, str | None] = {0: None}
         """Of each reply that was asked for. Only the first is read, and the usage covers them all."""
@@ -201,7 +202,8 @@ class _Stream:
         for choice in event.get("choices") or ():
             if choice.get("error"):
                 raise ReportedError(choice["error"])
-            index, written = choice.get("index") or 0, choice.get("delta") or {}
+            index = choice["index"] if self._several else 0  # some servers number a lone reply's pieces
+            written = choice.get("delta") or {}
             self._reasons[index] = choice.get("finish_reason") or self._reasons.get(index)
             delta = delta if index else written
             if any(written.get(name) for name in (*_TEXTS, *_CALLS)):
@@ -282,5 +284,5 @@ def _starts_another(piece: Json, call: Json) -> bool:
         return False
 
 
-def stream() -> _Stream:
-    return _Stream()
+def stream(replies: int = 1) -> _Stream:
+    return _Stream(several=replies > 1)

@@ -145,5 +145,5 @@ class _Stream:
         return self._response
 
 
-def stream() -> _Stream:
+def stream(replies: int = 1) -> _Stream:
     return _Stream()

@@ -80,7 +80,8 @@ class ReplyFormat(Protocol):
     def has_output(self, data: Json) -> bool:
         """Whether a reply or an event shows that the model has begun to write or to think."""
 
-    def stream(self) -> Stream: ...
+    def stream(self, replies: int = 1) -> Stream:
+        """For a request that asks for this many replies."""
 
 
 class Format(ReplyFormat, Protocol):
