@@ -1,12 +1,12 @@
 """Going on without the images of tools' results, when a model's server refuses them.
 
 Many models take only text, and only the server can say which. An image may also be damaged. Either way the
-conversation has it for good, so every later request would be refused too.
+conversation has it for good, so every later request would be refused too. Not every server says that an
+image is the cause, but a refusal is free, so we try without them and see.
 """
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,7 +14,6 @@ from loopwarden.images import Image
 from loopwarden.messages import Message
 from loopwarden.models.base import Fault, ModelError, Request
 
-_ABOUT_AN_IMAGE = re.compile(r"image|vision|multi-?modal")
 _NOTE = "\n[You were not given this result's images, since your server refused them.]"
 
 
@@ -29,13 +28,14 @@ def refuse_images(request: Request, model: str, error: ModelError) -> bool:
 
     The newest go first, since a change to earlier messages loses the cache and the model's reasoning.
     """
-    words = str(error).removeprefix(model).lower()
-    if error.billed or error.fault is not Fault.FATAL or not _ABOUT_AN_IMAGE.search(words):
+    if error.billed or error.fault is not Fault.FATAL:
         return False
     refused: set[Image] = request.memo.setdefault((model, Image), set())
     messages = request.messages
     last_reply = max((at for at, message in enumerate(messages) if message.role == "assistant"), default=0)
     suspects = _of_tools(messages[last_reply:]) - refused or _of_tools(messages) - refused
+    if not suspects:  # so it was refused for something else
+        refused.clear()
     refused |= suspects
     return bool(suspects)
 

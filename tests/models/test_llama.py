@@ -5,11 +5,12 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel
 
-from loopwarden import Agent, Controller, tool
-from loopwarden.messages import Message, ToolSpec
+from loopwarden import Agent, Controller, Image, tool
+from loopwarden.messages import Message, ToolCall, ToolSpec
 from loopwarden.models import Fault, HttpModel, Price
 from loopwarden.models.token_bounds import carried, message_size, request_size
 from tests.models.asking import answered, ask, every_format, failure
+from tests.support.images import png
 from tests.support.llama import WINDOW, llama_server
 from tests.support.provider import SPECS
 
@@ -108,3 +109,12 @@ def test_a_model_too_weak_to_write_json_by_itself_gives_a_reply_of_the_type_want
 
     controller.on_enter_evaluate(lambda: True)
     assert (controller.run().stop_reason, [type(each) for each in found]) == ("completed", [Verdict] * 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", SPECS)
+def test_a_model_that_takes_only_text_is_asked_again_without_a_tools_image(llama, format):
+    call = Message("assistant", calls=(ToolCall("a", "lookup", {"kind": "hex"}),))
+    result = Message("tool", "A chart", call_id="a", images=(Image(png()),))
+    blind = HttpModel(SPECS[format], base_url=llama.url, api_key="none")
+    assert ask(blind, Message("user", "Look."), call, result, cap=4).usage.output

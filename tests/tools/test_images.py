@@ -70,7 +70,7 @@ def test_a_conversation_sheds_its_older_images():
 def test_a_model_that_takes_no_images_or_a_damaged_one_goes_on_without(refused, shown):
     def script(seen):
         if refused.intersection(images_in(seen.body)):
-            return Answer(status=400, body={"error": {"message": "unknown variant `image_url`"}})
+            return Answer(status=400, body={"error": {"message": "content must be a string"}})
         return ("draw", {"shade": len(seen.results)}) if len(seen.results) < 3 else "done"
 
     with Provider(script) as server:
