@@ -41,6 +41,7 @@ bench: .venv/.dev  ## The figures in the docs
 	$(BIN)/python -m benchmarks.snapshots
 	$(BIN)/python -m benchmarks.shortcuts
 	$(BIN)/python -m benchmarks.large_suite
+	$(BIN)/python -m benchmarks.tasks
 	$(BIN)/python -m benchmarks.gateway
 	$(BIN)/python -m benchmarks.page
 
