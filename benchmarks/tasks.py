@@ -55,13 +55,15 @@ def main() -> None:
     print(machine())
     one, four = (work_through(16, jobs, Model(WAIT)) for jobs in (1, 4))
     print(
-        f"16 tasks that each wait {2 * WAIT:.0f} s: {one:.1f} s with 1 job, {four:.1f} s with 4, {one / four:.2f} times as fast"
+        f"16 tasks that each wait {2 * WAIT:.0f} s: {one:.1f} s with 1 job, "
+        f"{four:.1f} s with 4, {one / four:.2f} times as fast"
     )
     seconds = work_through(201, 1, model := Model(0))  # the last one only marks the end of the 200th
     cpu = model.cpu_at_starts
     first, last = (cpu[10] - cpu[0]) / 10, (cpu[200] - cpu[190]) / 10
     print(
-        f"200 tasks in {seconds:.0f} s. CPU for each: {first:.3f} s in the first ten, {last:.3f} s in the last ten, {last / first:.2f} times as much"
+        f"200 tasks in {seconds:.0f} s. CPU for each: {first:.3f} s in the first ten, "
+        f"{last:.3f} s in the last ten, {last / first:.2f} times as much"
     )
 
 

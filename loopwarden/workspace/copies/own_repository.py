@@ -14,16 +14,19 @@ import os
 import re
 import shutil
 import zlib
-from collections.abc import Callable, Collection, Set
+from collections.abc import Callable, Collection, Sequence, Set
 from functools import partial
 from pathlib import Path
 
 from loopwarden.errors import UsageError
 from loopwarden.processes import remove_tree
 from loopwarden.processes.paths import name_for
+from loopwarden.tempfolders import temporary_folder
 from loopwarden.workspace.copies.private_objects import private_objects
+from loopwarden.workspace.store.layout import within
 from loopwarden.workspace.store.project import Project
 from loopwarden.workspace.store.repository import Repository
+from loopwarden.workspace.store.snapshots import Change
 from loopwarden.workspace.store.threads import side_by_side
 
 _SHOWN_AT = Path("/run/loopwarden/repository")
@@ -40,12 +43,13 @@ Mounts = dict[Path, Path]
 Git = Callable[..., str]
 
 
-def own_repositories(project: Project, own: Path, private: Collection[str]) -> tuple[Mounts, Mounts]:
+def own_repositories(project: Project, own: Path, private: Collection[str], earlier: Sequence[Change] = ()) -> tuple[Mounts, Mounts]:
     """Make the project's, and one for each repository in it, such as a submodule, unless they are there.
 
-    Returns the read-only and the writable mounts that show them.
+    Returns the read-only and the writable mounts that show them. The `earlier` changes are other tasks'
+    work. They are committed there, or `git checkout .` would undo them.
     """
-    readable, writable = _own_repository(project, "", own / "git", private)
+    readable, writable = _own_repository(project, "", own / "git", private, earlier)
 
     def add(path: str) -> None:
         inside = [each.removeprefix(path) for each in private if each.startswith(path)]
@@ -60,7 +64,7 @@ def own_repositories(project: Project, own: Path, private: Collection[str]) -> t
 
 
 def _own_repository(
-    project: Project, path: str, folder: Path, private: Collection[str]
+    project: Project, path: str, folder: Path, private: Collection[str], earlier: Sequence[Change] = ()
 ) -> tuple[Mounts, Mounts]:
     """`path` leads from the project to the user's repository. It is empty, or ends in a slash."""
     user = Repository(root := project.root / path)
@@ -80,6 +84,8 @@ def _own_repository(
     if not folder.exists():
         remove_tree(draft := folder.with_suffix(".new"))
         git = _make(user, top, head, draft, sources, private)
+        if earlier and head:
+            _commit(git, project, user.ask("rev-parse", "--show-prefix"), list(earlier))
         # The user may commit a hidden file while the run is live.
         if (secret := private_objects(project, path, private)) or project.layout.rules.hide:
             _pack_without(git, draft, secret)
@@ -142,6 +148,19 @@ def _make(
     if skipped:
         git("update-index", "--skip-worktree", "-z", "--stdin", feed=skipped)
     return git
+
+
+def _commit(git: Git, project: Project, prefix: str, changes: list[Change]) -> None:
+    """A change inside a submodule is left out, since git would take it for the submodule's replacement."""
+    modules = set(re.findall(r"\x00160000 [^\t]*\t([^\0]*)", "\0" + git("ls-files", "--stage", "-z")))
+    paths = [prefix + change.path for change in changes if not within(prefix + change.path, modules)]
+    with temporary_folder() as top:
+        (top / prefix).mkdir(parents=True, exist_ok=True)
+        project.snapshots.export(changes, top / prefix)
+        there = partial(git, "-C", str(top), f"--work-tree={top}")
+        there("update-index", "--add", "--remove", "--replace", "-z", "--stdin", feed=paths)
+    commit = git("commit-tree", "-p", "HEAD", "-m", "The tasks done so far", git("write-tree").strip())
+    git("update-ref", "HEAD", commit.strip())
 
 
 def _pack_without(git: Git, folder: Path, secret: Set[str]) -> None:

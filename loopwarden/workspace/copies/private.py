@@ -23,6 +23,7 @@ from loopwarden.workspace.copies.ignored import Ignored
 from loopwarden.workspace.copies.objections import elsewhere
 from loopwarden.workspace.copies.outer import private_around
 from loopwarden.workspace.copies.own_repository import own_repositories
+from loopwarden.workspace.copies.packages import pass_on_packages
 from loopwarden.workspace.copies.scratch import Diverted
 from loopwarden.workspace.copies.secrets import hidden_paths
 from loopwarden.workspace.copies.unignored import unignored
@@ -39,6 +40,7 @@ from loopwarden.workspace.store.project import Project, kept_files
 from loopwarden.workspace.store.repository import Repository
 from loopwarden.workspace.store.threads import both, side_by_side
 from loopwarden.workspace.store.writing import apply
+from loopwarden.workspace.versions.history import own_folder
 
 _RESTARTED = "The machine restarted, and your last changes to the files were lost. Look at them again."
 
@@ -195,10 +197,14 @@ class PrivateCopy(Copy):
 
     def _make_repository(self, found: Listing) -> None:
         if self._terms.sandboxed and not self._terms.cancelling:
-            self._git_mounts = own_repositories(self.project, self.own, found.private)
+            start = self.opened
+            earlier = self.snapshots.changes(start.found, start.tree) if start.part_of and start.found else []
+            self._git_mounts = own_repositories(self.project, self.own, found.private, earlier)
 
     def _fill(self, should_stop: ShouldStop) -> None:
         rules, versions = self.layout.rules, self.progress.versions
+        if self.opened.part_of and (store := self._ctx.store):  # first, as the project may track some of them
+            pass_on_packages(own_folder(store, self.opened.part_of, self.layout.home), self.own)
         self.folder.fill(Contents(versions.tree, versions.shared.kept), should_stop)
         for path in [*rules.empty, *rules.modes]:
             with contextlib.suppress(OSError):

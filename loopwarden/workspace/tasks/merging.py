@@ -12,13 +12,14 @@ from loopwarden.settings import Settings
 from loopwarden.text import cut
 from loopwarden.workspace.blocking import blocking
 from loopwarden.workspace.copies.copy import Copy
+from loopwarden.workspace.copies.packages import pass_on_packages
 from loopwarden.workspace.judge.checks import Checks
 from loopwarden.workspace.record import Busy, Changed
 from loopwarden.workspace.store.merging import merge
 from loopwarden.workspace.store.writing import apply
 from loopwarden.workspace.tasks.board import Board, Card, Checked, Ended, Listed, Status, noted
 from loopwarden.workspace.tasks.boxes import Boxes
-from loopwarden.workspace.versions.history import History
+from loopwarden.workspace.versions.history import History, own_folder
 from loopwarden.workspace.wording import listed
 
 _LONGEST_PATCH = 20_000
@@ -57,6 +58,7 @@ class WorkSoFar:
             return self.end(replace(redo, why=why, advice=advice))
         after = await blocking(self._boxes.marked, merged, [done.key], "x")
         await self._copy.move(Changed(after, "model"))
+        await blocking(self._take_packages, done.run_id)
         if merged != done.work and (output := await self._objection(card)):  # else it has been judged
             await self._copy.revert()
             why = "the check failed once its work was merged"
@@ -163,6 +165,10 @@ class WorkSoFar:
         if theirs != turn.opened.kept:
             async with self._notes:
                 await blocking(add)
+
+    def _take_packages(self, run_id: str) -> None:
+        if self._ctx.store and not self._copy.opened.in_place:
+            pass_on_packages(own_folder(self._ctx.store, run_id, self._copy.layout.home), self._copy.own)
 
     async def _move_on(self, note: Ended) -> None:
         await self._copy.move(Changed(note.after, "us"))  # a check may have left files

@@ -268,7 +268,7 @@ class Scheduler:
             tree=turn.start,
             rules=replace(copy.opened.rules, fixed=fixed),
             until=self._options.until,
-            found="",
+            found=copy.opened.found or copy.opened.tree,
             kept=await self._work.notes(),
             branch=None,
             part_of=ctx.run_id,

@@ -5,7 +5,7 @@ import pytest
 
 from loopwarden import Agent, Controller, Reason, UsageError, open_store, tool
 from loopwarden.workspace import Workspace, commit, diff, prune_snapshots, restore
-from tests.workspace.jobs import fill, git, meanwhile, pause, read, repository, work, write
+from tests.workspace.jobs import fill, git, meanwhile, pause, read, repository, shell, work, write
 from tests.workspace.tasks.lists import (
     RUN,
     ByTask,
@@ -234,6 +234,39 @@ def test_a_tasks_question_holds_up_no_other(folder):
     assert runner.run(run_id=RUN).question and states() == {"A": "working", "B": "done"}
     runner.approve(RUN)
     assert runner.resume(RUN).state == "complete" and "deployed" in model.heard["A"]
+
+
+@slow
+def test_a_task_gets_the_packages_that_finished_tasks_have_installed(folder):
+    many = {f"node_modules/old/{number}.js": "" for number in range(300)}  # enough for an overlay
+    fill(folder, {"TODO.md": todo("Idle", "A", "B"), "node_modules/gone/index.js": "", **many})
+    user = "~/.local/lib/python3.11/site-packages"
+    install = (
+        f"rm -r node_modules/gone; mkdir -p node_modules/new {user}; touch node_modules/new/x {user}/six.py a"
+    )
+    scripts = {
+        "Idle": [shell("mkdir node_modules/unwanted"), "No."],
+        "A": [shell(install), "Done."],
+        "B": [shell(f"echo $(ls node_modules) $(ls node_modules/new) $(ls {user}) > b"), "Done."],
+    }
+    run(folder, scripts, shell=True)
+    assert work(folder)["b"] == b"new old x six.py\n"
+    assert sorted(each.name for each in (folder / "node_modules").iterdir()) == ["gone", "old"]
+
+
+@slow
+@pytest.mark.parametrize("part", ["", "part"])
+def test_git_in_a_tasks_copy_has_the_earlier_tasks_as_committed(folder, part):
+    repository(
+        folder, {f"./{part}/{name}": text for name, text in {"TODO.md": todo("A", "B"), "old": ""}.items()}
+    )
+    start_over = "git stash -u; git reset --hard; echo $(git status --short) > /tmp/b; cp /tmp/b b"
+    run(
+        folder / part,
+        {"A": [shell("rm old; touch a"), "Done."], "B": [shell(start_over), "Done."]},
+        shell=True,
+    )
+    assert work(folder / part) == {"TODO.md": b"- [x] A\n- [x] B\n", "a": b"", "b": b"\n"}
 
 
 @slow
