@@ -12,11 +12,12 @@ from loopwarden.amounts import ZERO, exactly, show_dollars, show_seconds
 from loopwarden.journal import RunInfo, Store
 from loopwarden.journal import events as ev
 from loopwarden.journal.spec import RunSpec
-from loopwarden.report import attempts
+from loopwarden.report import attempts, tasks
 from loopwarden.report.markdown import block, inline, more, table
 from loopwarden.report.summary import home_flag, next_commands, uncounted
 from loopwarden.workspace.judge.headline import headline
 from loopwarden.workspace.store.git import WorkspaceError
+from loopwarden.workspace.tasks.board import Board
 from loopwarden.workspace.versions.history import History
 
 _ROWS = 20
@@ -26,9 +27,13 @@ _FILES = 50
 @exactly
 def morning_report(store: Store, run_id: str, home: str | None) -> str:
     info, history = store.run(run_id), History.of(store, run_id)
+    board = Board.of(store, run_id)
     sections = {
         "Open question": _question(info),
-        "Answer" if info.status == "complete" else "Result so far": _answer(info, history),
+        "Answer" if info.status == "complete" else "Result so far": ()
+        if board.cards
+        else _answer(info, history),
+        "Tasks": tasks.overview(store, run_id, board, home_flag(home)) if board.cards else (),
         "The folder needs you": _folder(info, history, home) if history else (),
         "Tests": attempts.tests(history, _run(info, home)) if history else (),
         "Attempts": attempts.overview(history, _run(info, home))
@@ -37,19 +42,22 @@ def morning_report(store: Store, run_id: str, home: str | None) -> str:
         "Files changed": _files(history) if history else (),
         "Undone in your folder": _undone(info, history, home) if history else (),
         "Cost": () if info.result.own_login else _cost(store, info),
-        "Guards": _guards(store, info),
+        "Guards": _guards_of_tasks(store, board) if board.cards else _guards(store, info),
         "Next": [block("\n".join(_commands(info, store.spec(run_id), history, home)))],
     }
     achieved = info.result.achieved or (history and headline(history.progress))  # version 0.1 stored none
     title = f"{inline(achieved, 300)} (run {inline(run_id)}: {info.status})"
-    parts = [f"# {title if achieved else f'Run {inline(run_id)}: {info.status}'}", _summary(info, history)]
+    parts = [
+        f"# {title if achieved else f'Run {inline(run_id)}: {info.status}'}",
+        _summary(info, history, board),
+    ]
     for title, section in sections.items():
         if blocks := list(section):
             parts += [f"## {title}", *blocks]
     return "\n\n".join(parts) + "\n"
 
 
-def _summary(info: RunInfo, history: History | None) -> str:
+def _summary(info: RunInfo, history: History | None, board: Board) -> str:
     result = info.result
     why = ": ".join(filter(None, (result.stop_reason, result.detail)))
     cost = show_dollars(result.cost)
@@ -64,7 +72,8 @@ def _summary(info: RunInfo, history: History | None) -> str:
         "Outcome": "its process ended without a word" if info.status == "interrupted" else why,
         "Folder": history and history.opened.folder,
         "Hand-over": history and history.handover(result.handover),
-        "Check": history and history.opened.until,
+        "List": board.file,
+        "Check": board.until or (history and history.opened.until),
         "Score": history and history.opened.score,
         "Holdout": history and history.opened.holdout,
         "Protected, but matching no file": history and ", ".join(history.opened.unmatched),
@@ -194,6 +203,15 @@ def _guards(store: Store, info: RunInfo) -> Iterator[str]:
     yield "\n".join(lines[:_FILES]) or "None was triggered."
 
 
+def _guards_of_tasks(store: Store, board: Board) -> Iterator[str]:
+    lines = [
+        f"- **{inline(card.task.title)}**: {inline(', '.join(hit))}"
+        for card in board.cards.values()
+        if card.last and (hit := store.run(card.last.run_id).result.guards_hit)
+    ]
+    yield "\n".join(lines[:_FILES]) or "None was triggered."
+
+
 def _commands(info: RunInfo, spec: RunSpec, history: History | None, home: str | None) -> Iterator[str]:
     run = _run(info, home)
     result, changed = info.result, history is not None and history.end != history.opened.tree
@@ -216,7 +234,10 @@ def _commands(info: RunInfo, spec: RunSpec, history: History | None, home: str |
 
 def _has_gains_to_commit(history: History) -> bool:
     on_branch = history.progress.delivered and history.progress.delivered.branch
-    return bool(history.progress.judged.standing.gains and history.opened.rules.head and not on_branch)
+    has_tasks = history.progress.has_list and history.progress.result != history.opened.tree
+    return bool(
+        (history.progress.judged.standing.gains or has_tasks) and history.opened.rules.head and not on_branch
+    )
 
 
 def _undoing(history: History, run: str) -> str:

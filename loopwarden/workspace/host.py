@@ -9,6 +9,9 @@ from typing import Literal
 
 from loopwarden.agent import Setup
 from loopwarden.controller import Controller
+from loopwarden.settings import Settings
+from loopwarden.workspace.copies.copy import Copy
+from loopwarden.workspace.judge.checks import Checks
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +30,7 @@ class Host:
 
     setup: Setup | None = None
     """None under a plain Controller."""
+    checks: Callable[[Copy, Settings, int], Checks] = Checks
     part_of: str = ""
     """For one task of a list, the list's run. That one reads the project and hands the work over."""
 

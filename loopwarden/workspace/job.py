@@ -35,7 +35,6 @@ from loopwarden.workspace.host import Host
 from loopwarden.workspace.instructions import project_instructions
 from loopwarden.workspace.judge import doubts, outcomes
 from loopwarden.workspace.judge.attempts import Judge
-from loopwarden.workspace.judge.checks import Checks
 from loopwarden.workspace.judge.headline import announce
 from loopwarden.workspace.progress import FOLD, Progress
 from loopwarden.workspace.record import Blocked, Opened, Unfinished, WorkerKind, noted, opening
@@ -304,7 +303,8 @@ class Job:
         try:
             await self._open_copy(ctx)
             await self.copy.snapshot("check" if self.progress.judged.trial else "model")
-            if self.progress.delivers_the_best or self.progress.judged.standing.tests:
+            is_ranked = self.progress.delivers_the_best or self.progress.judged.standing.tests
+            if is_ranked and not self._host.part_of:  # a task's last work stays, to be seen or gone on from
                 await self._leave_the_best(ctx)
             elif self.progress.has_list and ctx.result.state is not State.COOLDOWN:
                 await self.copy.revert()
@@ -342,7 +342,10 @@ class Job:
 
     def _judge(self, ctx: Context) -> Judge:
         return Judge(
-            ctx, self.copy, Checks(self.copy, self.options, self._host.longest_output), self._acceptance
+            ctx,
+            self.copy,
+            self._host.checks(self.copy, self.options, self._host.longest_output),
+            self._acceptance,
         )
 
 

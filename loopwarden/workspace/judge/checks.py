@@ -46,13 +46,24 @@ class Checked:
 
     ran: Ran
     results: Results
+    excused: frozenset[str] = frozenset()
+    """Tests that fail, and that are other tasks' to mend."""
+
+    @property
+    def failing(self) -> list[str]:
+        return [name for name in tests.failing(self.results) if name not in self.excused]
 
     @property
     def passed(self) -> bool:
-        return self.ran.status == 0 and not tests.failing(self.results)
+        is_explained = self.ran.status is not None and not self.excused.isdisjoint(
+            tests.failing(self.results)
+        )
+        return (self.ran.status == 0 or is_explained) and not self.failing
 
 
 class Checks:
+    pytest_options = ""
+
     def __init__(self, copy: Copy, options: Settings, longest_output: int) -> None:
         self._copy, self.options, self.longest_output = copy, options, longest_output
         self._remembered, self.may_change = Remembered(copy.own / "results"), Patterns(options.may_change)
@@ -105,7 +116,7 @@ class Checks:
         """
         copy, globs = self._copy, self.options.results if results else ()
         reports = Reports(copy.own / "reports", copy.project.root, globs, sandboxed=copy.commands.sandboxed)
-        env = await blocking(reports.prepare, copy.commands.env)
+        env = await blocking(reports.prepare, copy.commands.env, self.pytest_options)
         strictly = _PIPEFAIL if "|" in command and not _ASKS_GREP.search(command) else ""
         ran = await self.run(reports.collecting(strictly + command), where, env=env, access=reports.access)
         ran = dataclasses.replace(ran, output=reports.without_us(ran.output))

@@ -72,7 +72,7 @@ class Confirming:
             checked = await checks.check(
                 command, Elsewhere(version, installed) if changes or installed else None
             )
-            return checked, tests.failing(checked.results) or tests.lost(start, checked.results)
+            return checked, checked.failing or tests.lost(start, checked.results)
 
         again, failed = await run(everything := [*in_tests, *in_rest])
         if again.passed and not failed:

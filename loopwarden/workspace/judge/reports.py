@@ -52,7 +52,7 @@ class Reports:
         """Where the check sees it."""
         self.access = Access(writable={self.place: folder})
 
-    def prepare(self, env: Mapping[str, str]) -> dict[str, str]:
+    def prepare(self, env: Mapping[str, str], pytest_options: str = "") -> dict[str, str]:
         """Returns the variables to add to those of the check."""
         folder, place = self._folder, self.place
         remove_tree(folder)
@@ -74,7 +74,7 @@ class Reports:
         return {
             "PATH": joined("PATH", ":", place / "bin"),
             "PYTHONPATH": joined("PYTHONPATH", ":", place),
-            "PYTEST_ADDOPTS": joined("PYTEST_ADDOPTS", " ", junit),
+            "PYTEST_ADDOPTS": joined("PYTEST_ADDOPTS", " ", f"{junit} {pytest_options}"),
             "LOOPWARDEN_JUNIT": junit,
             "NODE_OPTIONS": joined("NODE_OPTIONS", " ", f'--require "{place}/node.cjs"'),
         }

@@ -10,7 +10,8 @@ each task a *turn*: a child run with its own copy, which starts from the work so
        ^                  |
        +------Ended-------+   it used its share, or its work did not merge
 
-A task that is done goes back to waiting only if a person denies its changes to the tests.
+A task that is done goes back to waiting only if a person denies its changes to the tests. One that is set
+aside does so if it is reworded, or if the list's check failed at its start and has since come to pass.
 
 A run can be killed at any moment, and two rules make that harmless:
 
@@ -97,6 +98,8 @@ class Ended:
     ran_out: str = ""
     """The bound whose share it used up, if it did."""
     cost: str = "0"
+    held_back: bool = False
+    """The list's check failed at its start, so it may do better once that passes."""
     changed_tests: list[str] = field(default_factory=list)
     question: str = ""
     """What a person has yet to be asked about those."""
@@ -113,13 +116,19 @@ class Checked:
     output: str = ""
 
 
-Note = Listed | Began | Heard | Ended | Checked
+@dataclass(frozen=True)
+class StartsFailing:
+    """In the record of a turn itself: the list's check failed before any of its work."""
+
+
+Note = Listed | Began | Heard | Ended | Checked | StartsFailing
 _NAMES = {
     Listed: "tasks_listed",
     Began: "task_began",
     Heard: "task_heard",
     Ended: "task_ended",
     Checked: "tasks_checked",
+    StartsFailing: "task_starts_failing",
 }
 _KINDS = {name: kind for kind, name in _NAMES.items()}
 
@@ -226,4 +235,4 @@ class Board:
             if card.status is not Status.DONE and card.task != task:
                 card.status = Status.WAITING
             card.task = task
-        self.file, self.until, self.cards = note.file, note.until, cards
+        self.file, self.until, self.cards, self.checked = note.file, note.until, cards, None

@@ -82,6 +82,11 @@ def marked(data: bytes, lines: list[int], mark: str) -> bytes:
     return "".join(parts).encode(encoding)
 
 
+def all_of(commands: list[str]) -> str:
+    """One command that passes if they all do. A comment or a here-document needs its line to end."""
+    return " && ".join(f"( {each}\n)" if re.search("[#\n]", each) else f"( {each} )" for each in commands)
+
+
 class _Line(NamedTuple):
     indent: int
     text: str
@@ -160,7 +165,7 @@ class _Page:
         said = textwrap.dedent("\n".join(details)).strip()
         if not title:
             title, _, said = said.partition("\n")
-        check_all = checks[0] if len(checks) == 1 else " && ".join(f"(\n{each}\n)" for each in checks)
+        check_all = checks[0] if len(checks) == 1 else all_of(checks)
         return " ".join(title.split()), said, check_all
 
     def _command(self, text: str, at: int, end: int) -> str:

@@ -14,11 +14,14 @@ from loopwarden.workspace.blocking import blocking
 from loopwarden.workspace.copies.copy import Copy
 from loopwarden.workspace.copies.packages import pass_on_packages
 from loopwarden.workspace.judge.checks import Checks
+from loopwarden.workspace.judge.confirming import Confirming
+from loopwarden.workspace.judge.harness import holds_work
 from loopwarden.workspace.record import Busy, Changed
 from loopwarden.workspace.store.merging import merge
 from loopwarden.workspace.store.writing import apply
 from loopwarden.workspace.tasks.board import Board, Card, Checked, Ended, Listed, Status, noted
 from loopwarden.workspace.tasks.boxes import Boxes
+from loopwarden.workspace.tasks.checks import MergeChecks, check_of
 from loopwarden.workspace.versions.history import History, own_folder
 from loopwarden.workspace.wording import listed
 
@@ -95,7 +98,7 @@ class WorkSoFar:
                 before=before,
                 after=after,
                 advice=f"The user refused this task's changes to {tests}. Do the task without changing them.",
-                protect=done.changed_tests,
+                protect=[path for path in done.changed_tests if not holds_work(path)],
             )
         )
 
@@ -125,12 +128,16 @@ class WorkSoFar:
 
     async def check(self) -> None:
         """Judge the work as a whole. A task may have been done while other tasks' tests still failed."""
-        found = await self._checks().measure()
+        options, problem, output = self._options, "", ""
+        checks = Checks(self._copy, options, options.max_tool_output)
+        if options.until and not (checked := await checks.check(options.until)).passed:
+            problem, output = "the check fails", checks.shown(checked)
         await self._copy.revert()
-        failed = found.passed is False
-        self._ctx.record(
-            noted(Checked(self.tree, "the check fails" if failed else "", found.output if failed else ""))
-        )
+        if options.holdout and not problem and len(self._board.having(Status.DONE)) == len(self._board.cards):
+            if not (found := await Confirming(self._copy, checks).holdout()).passed:
+                problem, output = "the holdout fails", found.output
+            await self._copy.revert()
+        self._ctx.record(noted(Checked(self.tree, problem, output)))
 
     def end(self, note: Ended) -> None:
         self._ctx.record(noted(note))
@@ -172,14 +179,17 @@ class WorkSoFar:
 
     async def _move_on(self, note: Ended) -> None:
         await self._copy.move(Changed(note.after, "us"))  # a check may have left files
+        start = self._copy.progress.versions.start  # the holdout gets its tests, with those that are allowed
+        start = await blocking(self._snapshots.mix, start, note.after, {*note.changed_tests, *note.protect})
         with self._ctx.lowlevel.together():
-            self._copy.note(Changed(note.after, "model", base=note.after))
+            self._copy.note(Changed(note.after, "model", base=note.after, start=start))
             self.end(note)
 
     async def _objection(self, card: Card) -> str:
         """What the checks say against the version in the copy."""
-        found = await self._checks(card.task.check).measure()
-        return found.output or "It printed nothing." if found.passed is False else ""
-
-    def _checks(self, own: str = "") -> Checks:
-        return Checks(self._copy, self._options, self._options.max_tool_output)
+        until, own = self._options.until, card.task.check
+        if not (command := check_of(until, own)):
+            return ""
+        options = self._options.updated({"until": command})
+        checks = MergeChecks(self._copy, options, options.max_tool_output, until=until, own=own)
+        return "" if (checked := await checks.check(command)).passed else checks.shown(checked) or "Nothing."

@@ -9,21 +9,27 @@ from dataclasses import replace
 from loopwarden.errors import UnknownRun
 from loopwarden.fsm import State
 from loopwarden.journal import Reason, Result, Store
+from loopwarden.journal import events as ev
 from loopwarden.text import brief
-from loopwarden.workspace.tasks.board import Board, Card, Ended, Listed, Note, Status
+from loopwarden.workspace import record
+from loopwarden.workspace.tasks.board import Board, Card, Ended, Listed, Note, StartsFailing, Status, noted
 from loopwarden.workspace.tasks.turns import history_of
 from loopwarden.workspace.versions.history import History
 
 _LONGEST_REASON = 1_000
 
 
-def outcome(card: Card, result: Result, history: History | None, bounds: Collection[str]) -> Ended:
+def outcome(
+    store: Store, card: Card, result: Result, history: History | None, bounds: Collection[str]
+) -> Ended:
     """`bounds` are the whole run's. A task that is done has yet to be merged."""
     assert card.turn
     start, reason = card.turn.start, str(result.stop_reason)
     why = brief(result.detail or reason, _LONGEST_REASON)
     work = history.seen(None) if history else start
     ended = Ended(card.task.key, result.run_id, Status.FAILED, why, start, work, cost=str(result.cost))
+    events = [entry.event for entry in store.events(result.run_id, kinds=[ev.Noted.kind])]
+    ended = replace(ended, held_back=noted(StartsFailing()) in events)
     if reason in bounds:
         advice = card.last.advice if card.last else ""
         return replace(ended, status=Status.WAITING, why="it used its share", advice=advice, ran_out=reason)
@@ -34,7 +40,10 @@ def outcome(card: Card, result: Result, history: History | None, bounds: Collect
     if (work := history.progress.result) == start:
         said = brief(result.content, _LONGEST_REASON)
         return replace(ended, status=Status.UNCHANGED, why=f"no file was changed; the worker said: {said}")
-    return replace(ended, status=Status.DONE, why="", work=work)
+    rulings = [note for note in map(record.read, events) if isinstance(note, record.Ruling)]
+    changed = sorted({each for ruling in rulings for each in ruling.doubt.paths or ruling.doubt.tests})
+    question = "\n\n".join(ruling.question for ruling in rulings)
+    return replace(ended, status=Status.DONE, why="", work=work, changed_tests=changed, question=question)
 
 
 def inherited(store: Store, source: str) -> Iterator[Note]:
@@ -44,7 +53,7 @@ def inherited(store: Store, source: str) -> Iterator[Note]:
     yield Listed(old.file, old.until, [card.task for card in old.cards.values()])
     for key, card in old.cards.items():
         if card.last:
-            ended = replace(card.last, before="", after="", ran_out="", protect=card.protect)
+            ended = replace(card.last, before="", after="", ran_out="", held_back=False, protect=card.protect)
             if card.status in (Status.BLOCKED, Status.FAILED, Status.UNCHANGED):
                 advice = f"An earlier try at this task was set aside as {card.status}: {ended.why}"
                 work = ended.work if card.status is Status.BLOCKED else ""  # a failure is better begun afresh

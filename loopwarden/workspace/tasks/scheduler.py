@@ -33,6 +33,7 @@ from loopwarden.workspace.record import WorkerKind
 from loopwarden.workspace.tasks import markdown, turns
 from loopwarden.workspace.tasks.board import Began, Board, Card, Ended, Heard, Status, noted
 from loopwarden.workspace.tasks.boxes import Boxes
+from loopwarden.workspace.tasks.checks import check_of
 from loopwarden.workspace.tasks.merging import WorkSoFar
 from loopwarden.workspace.tasks.outcomes import inherited, outcome
 from loopwarden.workspace.tasks.shares import shares, what_is_left
@@ -99,6 +100,11 @@ class Scheduler:
             raise UsageError(f"{self._file} has no open task: {cause}")
         if self._job.root.is_dir():
             vet(self._job.root, options)
+            for task, line, _ in {box.task.check: box for box in boxes if box.task.check}.values():
+                try:
+                    vet(self._job.root, options.updated({"until": check_of(None, task.check)}))
+                except UsageError as error:
+                    raise UsageError(f"{self._file}, line {line + 1}: {error}") from None
 
     async def open(self, ctx: Context) -> None:
         """Read the list, and settle the turns that ended while nobody looked, whatever money is left."""
@@ -143,17 +149,26 @@ class Scheduler:
                     Status.DONE
                 ):
                     await self._work.check()
-                await self._ask(ctx)
+                self._release_held_back()
+                if not board.having(Status.WAITING):
+                    await self._ask(ctx)
                 if not board.having(Status.WAITING):
                     break
         ctx.offer(self._summary(), final=True)
 
+    def _release_held_back(self) -> None:
+        checked = self._board.checked
+        for card in (
+            self._board.having(Status.BLOCKED, Status.FAILED) if checked and not checked.problem else ()
+        ):
+            if (last := card.last) and last.held_back and last.start != self._work.tree:
+                why = "the check passes now, and did not at its start"
+                self._work.end(replace(last, status=Status.WAITING, why=why, held_back=False))
+
     async def _ask(self, ctx: Context) -> None:
         for card in self._board.having(Status.DONE):
             if card.last and card.question:
-                text = (
-                    f'The task "{brief(card.task.title, 200)}" is done, but needs your word. {card.question}'
-                )
+                text = f'The task "{brief(card.task.title, 200)}" is done. {card.question}'
                 if ctx.ask(Question(f"task {card.last.run_id}", text)):
                     ctx.record(noted(replace(card.last, question="", before="", after="")))
                 else:
@@ -267,13 +282,14 @@ class Scheduler:
             copy.opened,
             tree=turn.start,
             rules=replace(copy.opened.rules, fixed=fixed),
-            until=self._options.until,
+            until=check_of(self._options.until, card.task.check),
+            holdout=None,
             found=copy.opened.found or copy.opened.tree,
             kept=await self._work.notes(),
             branch=None,
             part_of=ctx.run_id,
         )
-        given = turns.Assignment(turn, card.task.check, opened, copy.progress.excluded)
+        given = turns.Assignment(turn, self._options.until, card.task.check, opened, copy.progress.excluded)
         return await self._ending(card) or await delegate(ctx, turn.run_id, turn.prompt, turn.share, given)
 
     async def _ending(self, card: Card) -> Result | None:
@@ -306,7 +322,7 @@ class Scheduler:
 
     async def _settle(self, ctx: Context, card: Card, result: Result) -> None:
         work, history = self._work, await blocking(turns.history_of, self._store, result.run_id)
-        ended = outcome(card, result, history, what_is_left(ctx))
+        ended = await blocking(outcome, self._store, card, result, history, what_is_left(ctx))
         await work.take_back()
         if history:
             await work.take_notes(history)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from loopwarden.agent.briefing import since_said
@@ -14,8 +15,15 @@ from loopwarden.settings import Settings
 from loopwarden.workspace import record
 from loopwarden.workspace.host import Host
 from loopwarden.workspace.job import Job, Worker
-from loopwarden.workspace.tasks.board import Began, Card
+from loopwarden.workspace.tasks.board import Began, Card, StartsFailing, noted
+from loopwarden.workspace.tasks.checks import TaskChecks
 from loopwarden.workspace.versions.history import History
+
+_FAILING_START = (
+    "The list's check already fails, and some of that may be for other tasks to mend. If it gives each "
+    "test's result, it is enough to break no test, and to pass this task's own check or else mend a failing "
+    "test. If you cannot, do the task and answer BLOCKED. It gets another turn once the check passes."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +31,9 @@ class Assignment:
     """What a list's run gives the child run that takes a turn."""
 
     turn: Began
+    until: str | None
     check: str
+    """The list's check, and the task's own."""
     opened: record.Opened
     """What the child starts from, in place of reading the project."""
     excluded: list[str]
@@ -64,9 +74,19 @@ def employ(root: Path, options: Settings, worker: Worker, host: Host, given: Ass
                 if given.turn.draft:  # it is put in the copy once the start has been measured
                     ctx.record(record.noted(record.Changed(given.turn.start, "us", draft=given.turn.draft)))
 
+    def on_failing_start() -> None:
+        host.controller.context.record(noted(StartsFailing()))
+        host.controller.context.record(ev.Told(_FAILING_START))
+
+    checks = partial(TaskChecks, until=given.until, own=given.check, on_failing_start=on_failing_start)
     host.controller.on_open(start)
-    options = options.updated({"branch": None, "protect": given.opened.protect})
-    job = Job(root, options, worker, replace(host, part_of=given.opened.part_of))
+    options = options.updated({"branch": None, "holdout": None, "until": given.opened.until})
+    job = Job(
+        root,
+        options,
+        worker,
+        replace(host, defers_questions=True, checks=checks, part_of=given.opened.part_of),
+    )
     return job
 
 
