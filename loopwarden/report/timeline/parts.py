@@ -20,6 +20,7 @@ from loopwarden.report.timeline.steps import ChildUse, HoldUse, Item, ModelUse, 
 from loopwarden.text import brief, counted
 from loopwarden.workspace.judge.outcomes import check, tests
 from loopwarden.workspace.record import Attempt
+from loopwarden.workspace.tasks import board
 
 _OWN_LOGIN = "own login"
 """The key of a call that stands for a whole run of a program, whose tokens and cost we cannot see."""
@@ -259,8 +260,17 @@ def _event(event: Item) -> Part | None:
         case ev.Restarted():
             return Part("Fresh start", text := "the conversation starts afresh", line=text)
         case ev.Noted():
-            return Part("Note", name=event.name, blocks=_block(event.data))
+            return _task(event) or Part("Note", name=event.name, blocks=_block(event.data))
     return None
+
+
+def _task(event: ev.Noted) -> Part | None:
+    if not isinstance(note := board.read(event), board.Began | board.Ended):
+        return None
+    title = brief(note.key.partition("\n")[0])
+    state, why = (note.status, note.why) if isinstance(note, board.Ended) else ("began", "")
+    line = f"task {state}: {title}" + (f" ({why})" if why else "")
+    return Part("Task", title, tag=state, facts=_given(why), runs=[note.run_id], line=line)
 
 
 def _error(error: str, traceback: str = "", tries: int = 1) -> Part:

@@ -231,7 +231,7 @@ def read_steps(store: Store, run_id: str, first: int = 0, last: int | None = Non
         yield step
 
 
-_OUR_NOTES = (SUMMARY_PART, "gateway.", "program_conversation")
+_OUR_NOTES = (SUMMARY_PART, "gateway.", "program_conversation", "task_heard", "task_starts_", "tasks_")
 _SILENT = {ev.Moved, ev.Began, ev.Yielded, ev.Offered, ev.Headline, ev.Resumed, ev.Ended}
 _SILENT |= {ev.Tightened, ev.ToolPaid, ev.ChildStarted, ev.SleepAsked}
 

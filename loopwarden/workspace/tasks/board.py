@@ -98,6 +98,8 @@ class Ended:
     ran_out: str = ""
     """The bound whose share it used up, if it did."""
     cost: str = "0"
+    refused: bool = False
+    """The provider refused its first request, as it does with a bad key. The whole run then halts."""
     held_back: bool = False
     """The list's check failed at its start, so it may do better once that passes."""
     changed_tests: list[str] = field(default_factory=list)

@@ -49,12 +49,12 @@ class TaskChecks(Checks):
     ) -> Checked:
         if command != self.options.until:
             return await super().check(command, where, starting=starting, results=results)
-        # Its own may be a script that the task is to write, so that is not refused at the start.
+        # Neither is refused at the start. The list's has been tried, and its own may be yet to write.
         own = await super().check(self._own, where, results=not self._until) if self._own else None
         if not self._until:
             assert own
             return own
-        common = await super().check(self._until, where, starting=starting)
+        common = await super().check(self._until, where)
         if starting and not common.passed:
             self._on_failing_start()
         elif not common.passed and (own is None or own.passed):

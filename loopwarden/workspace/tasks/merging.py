@@ -6,12 +6,14 @@ import asyncio
 import logging
 from dataclasses import replace
 
-from loopwarden.controller import Context
+from loopwarden.controller import Context, Wait
+from loopwarden.journal import Reason
 from loopwarden.log import log
 from loopwarden.settings import Settings
 from loopwarden.text import cut
 from loopwarden.workspace.blocking import blocking
 from loopwarden.workspace.copies.copy import Copy
+from loopwarden.workspace.copies.objections import elsewhere
 from loopwarden.workspace.copies.packages import pass_on_packages
 from loopwarden.workspace.judge.checks import Checks
 from loopwarden.workspace.judge.confirming import Confirming
@@ -46,12 +48,15 @@ class WorkSoFar:
         tree, conflicts = merge(self._snapshots, start, work, self.tree)
         return "" if conflicts else tree
 
-    async def add(self, card: Card, done: Ended) -> None:
-        """Merge a turn's work and record that it is `done`, or else that it must be redone on top."""
+    async def add(self, card: Card, done: Ended, written: set[str]) -> None:
+        """Merge a turn's work and record that it is `done`, or else that it must be redone on top.
+
+        Only the paths that the worker has `written` can conflict, and not a log that each check writes.
+        """
         before = self.tree
         merged, conflicts = await blocking(merge, self._snapshots, done.start, done.work, before)
         redo = Ended(done.key, done.run_id, Status.WAITING, start=done.start, cost=done.cost)
-        if conflicts:
+        if conflicts := sorted(written.intersection(conflicts)):
             patch = cut(await blocking(self._snapshots.diff, done.start, done.work), _LONGEST_PATCH)
             advice = (
                 f"This task was done once, but other work has since changed {listed(conflicts)}. Do it again "
@@ -119,12 +124,23 @@ class WorkSoFar:
     async def take_up_list(self) -> None:
         """Before a hand-over, tick the user's own list, so that their edits to it conflict with nothing."""
         shared = self._copy.progress.versions.shared.work
+        if await blocking(elsewhere, self._copy.layout):
+            return
         if (theirs := await blocking(self._boxes.as_saved, shared)) != shared:
             base = await blocking(self._snapshots.mix, self.tree, theirs, {self._boxes.path})
             await blocking(self._boxes.read, base)
             done = [card.task.key for card in self._board.having(Status.DONE)]
             base = await blocking(self._boxes.marked, base, done, "x")
             await self._copy.move(Changed(base, "user", base=base, shared=theirs))
+
+    async def try_check(self) -> None:
+        """Learn whether the check can run at all, while somebody may still be there to see."""
+        checks = Checks(self._copy, self._options, self._options.max_tool_output)
+        if until := self._options.until:
+            await checks.check(until, starting="check")
+            await self._copy.revert()
+        if checks.withheld:
+            raise Wait(Reason.WITHHELD, f"{checks.withheld}. Start a new run with that, or resume without it")
 
     async def check(self) -> None:
         """Judge the work as a whole. A task may have been done while other tasks' tests still failed."""

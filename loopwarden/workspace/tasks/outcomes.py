@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from itertools import pairwise
 
 from loopwarden.errors import UnknownRun
 from loopwarden.fsm import State
@@ -12,7 +13,17 @@ from loopwarden.journal import Reason, Result, Store
 from loopwarden.journal import events as ev
 from loopwarden.text import brief
 from loopwarden.workspace import record
-from loopwarden.workspace.tasks.board import Board, Card, Ended, Listed, Note, StartsFailing, Status, noted
+from loopwarden.workspace.tasks.board import (
+    Began,
+    Board,
+    Card,
+    Ended,
+    Listed,
+    Note,
+    StartsFailing,
+    Status,
+    noted,
+)
 from loopwarden.workspace.tasks.turns import history_of
 from loopwarden.workspace.versions.history import History
 
@@ -33,17 +44,37 @@ def outcome(
     if reason in bounds:
         advice = card.last.advice if card.last else ""
         return replace(ended, status=Status.WAITING, why="it used its share", advice=advice, ran_out=reason)
+    if _was_refused(store, result) and not (card.last and card.last.refused):
+        return replace(ended, status=Status.WAITING, refused=True)
     if reason == Reason.BLOCKED:
         return replace(ended, status=Status.BLOCKED)
     if result.state is not State.COMPLETE or history is None:
         return ended
-    if (work := history.progress.result) == start:
+    work = history.progress.result
+    if written_by_worker(card.turn, history).isdisjoint(history.snapshots.paths(start, work)):
         said = brief(result.content, _LONGEST_REASON)
         return replace(ended, status=Status.UNCHANGED, why=f"no file was changed; the worker said: {said}")
     rulings = [note for note in map(record.read, events) if isinstance(note, record.Ruling)]
     changed = sorted({each for ruling in rulings for each in ruling.doubt.paths or ruling.doubt.tests})
     question = "\n\n".join(ruling.question for ruling in rulings)
     return replace(ended, status=Status.DONE, why="", work=work, changed_tests=changed, question=question)
+
+
+def _was_refused(store: Store, result: Result) -> bool:
+    failures = store.events(result.run_id, kinds=[ev.ModelFailed.kind])
+    return result.stop_reason is Reason.ERROR and not result.tokens_used and any(failures)
+
+
+def written_by_worker(turn: Began, history: History) -> set[str]:
+    """The paths that it changed. Any others were written by its checks."""
+    moves = [
+        (old.tree, new.tree) for old, new in pairwise(history.versions) if new.by in ("model", "unknown")
+    ]
+    moves.append((turn.start, turn.draft or turn.start))
+    present = history.snapshots.present(tree for move in moves for tree in move)
+    return {
+        change.path for change in history.snapshots.all_changes(each for each in moves if present >= {*each})
+    }
 
 
 def inherited(store: Store, source: str) -> Iterator[Note]:

@@ -35,11 +35,11 @@ from loopwarden.workspace.tasks.board import Began, Board, Card, Ended, Heard, S
 from loopwarden.workspace.tasks.boxes import Boxes
 from loopwarden.workspace.tasks.checks import check_of
 from loopwarden.workspace.tasks.merging import WorkSoFar
-from loopwarden.workspace.tasks.outcomes import inherited, outcome
+from loopwarden.workspace.tasks.outcomes import inherited, outcome, written_by_worker
 from loopwarden.workspace.tasks.shares import shares, what_is_left
 
 _LISTENING_SECONDS = 0.25
-_OF_ONE_TASK = (Reason.APPROVAL, Reason.UNKNOWN_OUTCOME, Reason.CALLBACK_FAILED)
+_OF_ONE_TASK = (Reason.APPROVAL, Reason.UNKNOWN_OUTCOME)
 """A turn that parks for one of these holds up no other. The run parks once they are over."""
 
 
@@ -116,16 +116,18 @@ class Scheduler:
             self._work = WorkSoFar(ctx, copy, board, self._boxes, self._options)
             if not (copy.opened.in_place and board.having(Status.WORKING)):
                 await copy.revert()
-            if origin and origin.from_step != 0 and not board.file:
+            if (is_new := not board.file) and origin and origin.from_step != 0:
                 notes = await blocking(lambda: list(inherited(self._store, origin.source)))
                 with ctx.lowlevel.together():
                     for note in notes:
                         ctx.record(noted(note))
             try:
                 await self._work.read_list()
+                self._is_open = True
+                if is_new:
+                    await self._work.try_check()
             except UsageError as error:
                 raise self._refused(error) from None
-            self._is_open = True
             await self._end_outdated_turns(ctx)
             for card in board.having(Status.WORKING):
                 if result := await self._ending(card):
@@ -304,15 +306,19 @@ class Scheduler:
         try:
             result = turn.result()
         except Interrupt as interrupt:
+            if keeps_failing := interrupt.reason is Reason.CALLBACK_FAILED:  # as when a program crashes
+                await blocking(cancel_with, Parts(self._store), card.runs[-1])
             if ended := await self._ending(card):
-                await self._settle(ctx, card, ended)
-            return interrupt
-        except UsageError as error:  # such as a check that cannot start, which is no fault of the task's
+                await self._settle(ctx, card, replace(ended, detail=interrupt.detail))
+            return None if keeps_failing else interrupt
+        except UsageError as error:  # such as a program that has gone, which is no fault of the task's
             if await self._ending(card):
                 self._work.end(Ended(card.task.key, card.runs[-1], Status.WAITING))
             return self._refused(error)
         await self._settle(ctx, card, result)
         assert card.last and card.turn
+        if card.last.refused:
+            return ctx.lowlevel.halt(Reason.PROVIDER_REFUSED, result.detail)
         bound = card.last.ran_out
         if (
             bound and bound not in card.turn.share and not result.tokens_used
@@ -326,8 +332,8 @@ class Scheduler:
         await work.take_back()
         if history:
             await work.take_notes(history)
-        if ended.status is Status.DONE:
-            await work.add(card, ended)
+        if ended.status is Status.DONE and card.turn and history:
+            await work.add(card, ended, await blocking(written_by_worker, card.turn, history))
         else:
             await self._job.copy.revert()
             work.end(ended)

@@ -20,7 +20,7 @@ from loopwarden.tempfolders import temporary_folder
 from loopwarden.text import encodable, printable
 from loopwarden.workspace.judge.headline import headline
 from loopwarden.workspace.progress import Progress
-from loopwarden.workspace.record import Attempt, Changed, Opened, read
+from loopwarden.workspace.record import Attempt, Changed, Delivered, Opened, read
 from loopwarden.workspace.store.git import WorkspaceError
 from loopwarden.workspace.store.layout import lineage, within
 from loopwarden.workspace.store.repository import Repository
@@ -144,24 +144,30 @@ def _kept_versions(store: Store, history: History) -> Iterator[_Kept]:
     yield _Kept(progress.result, unchecked, changed_at)
 
 
-def _of_tasks(store: Store, history: History) -> Iterator[_Kept]:
+def _of_tasks(store: Store, history: History) -> list[_Kept]:
     """One for each finished task. A run that continues a list begins with that run's, if they still apply."""
     board, origin, trailer = tasks.Board(), history.progress.continues, f"Loopwarden-Run: {history.run_id}"
     earlier = History.of(store, origin.source) if origin and origin.from_step != 0 else None
+    kept: list[_Kept] = []
+    edits: list[_Kept] = []  # the user's may undo a tick, which the next note puts back
     for entry in store.events(history.run_id, kinds=[ev.Noted.kind]):
         board.apply(entry)
         match read(entry.event) or tasks.read(entry.event):
             case Opened() as note if earlier and _goes_on_from(earlier, history):
-                yield from _of_tasks(store, earlier)
-                yield _Kept(note.tree, f"Edits made between the runs\n\n{trailer}", entry.at, by_user=True)
+                kept = _of_tasks(store, earlier)
+                edits = [
+                    _Kept(note.tree, f"Your edits between the runs\n\n{trailer}", entry.at, by_user=True)
+                ]
             case Opened():
-                yield from itertools.islice(_kept_versions(store, history), 2)
+                kept = list(itertools.islice(_kept_versions(store, history), 2))
             case Changed(by="user", base=str(base)):
-                yield _Kept(base, f"Edits made while the run was parked\n\n{trailer}", entry.at, by_user=True)
+                edits = [_Kept(base, f"Your edits during the run\n\n{trailer}", entry.at, by_user=True)]
+            case Delivered():
+                kept, edits = [*kept, *edits], []
             case tasks.Ended() as note if note.after:
-                yield _Kept(
-                    note.after, f"{_task_message(board.cards[note.key].task, note)}\n{trailer}", entry.at
-                )
+                message = f"{_task_message(board.cards[note.key].task, note)}\n{trailer}"
+                kept, edits = [*kept, *edits, _Kept(note.after, message, entry.at)], []
+    return [*kept, *edits]
 
 
 def _goes_on_from(earlier: History, history: History) -> bool:

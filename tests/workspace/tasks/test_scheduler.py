@@ -4,6 +4,7 @@ from decimal import Decimal
 import pytest
 
 from loopwarden import Agent, Controller, Reason, UsageError, open_store, tool
+from loopwarden.models import Fault, ModelError
 from loopwarden.workspace import Workspace, commit, diff, prune_snapshots, restore
 from tests.workspace.jobs import fill, git, meanwhile, pause, read, repository, shell, work, write
 from tests.workspace.tasks.lists import (
@@ -267,6 +268,57 @@ def test_git_in_a_tasks_copy_has_the_earlier_tasks_as_committed(folder, part):
         shell=True,
     )
     assert work(folder / part) == {"TODO.md": b"- [x] A\n- [x] B\n", "a": b"", "b": b"\n"}
+
+
+@slow
+def test_what_the_check_writes_is_no_work_and_no_conflict(folder):
+    fill(folder, {"TODO.md": todo("A", "B", "Idle")})
+    scripts = {"A": writes("a"), "B": [write("b", 1), once_done("A", "Done.")], "Idle": ["No."]}
+    run(folder, scripts, jobs=2, until="date +%N > last-check.log")
+    assert states() == {"A": "done", "B": "done", "Idle": "unchanged"}
+
+
+@slow
+def test_a_refused_key_parks_the_whole_run_and_fails_no_task(folder):
+    fill(folder, {"TODO.md": todo("A", "B", "C")})
+    refusal = ModelError("the key was revoked", Fault.FATAL, billed=False)
+    runner = agent(
+        folder, ByTask({"A": writes("a"), "B": [refusal, *writes("b")], "C": writes("c")}, price=(1, 1))
+    )
+    parked = runner.run(run_id=RUN)
+    assert (parked.stop_reason, parked.headline) == (Reason.PROVIDER_REFUSED, "1 of 3 tasks done, 2 left")
+    assert "revoked" in parked.detail and runner.resume(RUN).state == "complete"
+
+
+@slow
+def test_a_task_whose_evaluator_keeps_raising_fails_alone(folder):
+    fill(folder, {"TODO.md": todo("A", "B")})
+    runner = agent(
+        folder,
+        {"A": writes("a"), "B": writes("b")},
+        {"evaluate": lambda: 1 / (not (folder / "a").exists()) > 0},
+    )
+    assert runner.run(run_id=RUN).headline == "1 of 2 tasks done, 1 failed"
+    assert "ZeroDivisionError" in tasks()["A"].reason and sorted(work(folder)) == ["TODO.md", "b"]
+
+
+@slow
+def test_a_check_that_cannot_start_is_refused_before_any_task(folder):
+    fill(folder, {"TODO.md": todo("A")})
+    with pytest.raises(UsageError, match="the check command cannot start"):
+        run(folder, {}, until="true && no-such-program")
+    assert states() == {"A": "waiting"}
+
+
+@slow
+def test_edits_to_the_list_while_a_branch_is_made_leave_its_ticks(folder):
+    repository(folder, {"TODO.md": todo("A", "B")})
+    runner = agent(folder, {"A": writes("a"), "B": [pause, *writes("b")], "New": writes("c")}, branch="night")
+    runner.run(run_id=RUN)
+    fill(folder, {"TODO.md": todo("A", "New", "B")})
+    assert runner.resume(RUN).state == "complete"
+    assert subjects(folder) == ["A", "Your edits during the run", "B", "New"]
+    assert git(folder, "show", "night~2:TODO.md") == "- [x] A\n- [ ] New\n- [ ] B\n"
 
 
 @slow
