@@ -139,6 +139,14 @@ def test_the_question_about_the_last_of_the_budget_is_the_whole_runs(folder):
 
 
 @slow
+@pytest.mark.parametrize("bound", [{"max_tool_calls": 12}, {"budget": 12, "budget_unit": "calls"}])
+def test_other_bounds_are_shared_as_money_is(folder, bound):
+    fill(folder, {"TODO.md": todo("Greedy", "A")})
+    result = run(folder, {"Greedy": endless("g"), "A": writes("a")}, bound | {"on_escalate": "stop"})
+    assert (result.exit_status, result.headline) == (3, "1 of 2 tasks done, 1 left") and result.tool_calls <= 12
+
+
+@slow
 def test_the_default_limits_are_for_each_task(folder):
     fill(folder, {"TODO.md": todo("A", "B")})
     many = {name: [[write(f"{name}{n}", n) for n in range(60)], "Done."] for name in "AB"}
