@@ -137,7 +137,9 @@ class CodingAgent(OutsideRunner):
         return replace(spec, model=self.name + " (own login)" * self.settings.own_login)
 
     def _bind(self, setup: Setup, folder: str | None) -> None:
-        self._workspace.employ(ProgramWorker(setup, self._program), Host.of(setup))
+        job = self._workspace.employ(worker := ProgramWorker(setup, self._program), Host.of(setup))
+        if setup.delegate and not setup.resuming:
+            worker.vet(job)
 
 
 class Wrapper(OutsideRunner):

@@ -92,6 +92,13 @@ class ProgramWorker:
             # Entering it again repeats nothing: the copy has the work, and the conversation goes on.
             controller.on_enter(State.EXECUTING, self._attempt, reentrant=True)
 
+    def vet(self, job: Job) -> None:
+        """Refuse the same for a task list, whose own run has no program."""
+        settings = self._setup.settings
+        launcher = Launcher.find(self._program, settings, job.root)
+        if not settings.own_login:
+            Gateway(job.controller, settings).check(*launcher.formats)
+
     async def _attempt(self, ctx: Context) -> str:
         """Returns what the program said that it had done."""
         await ctx.listen()

@@ -40,6 +40,8 @@ def test_a_list_in_the_config_file_needs_no_goal_and_is_shown_task_by_task(folde
 
 def test_a_missing_program_is_refused_before_anything_is_recorded(folder):
     fill(folder, {"TODO.md": todo("a")})
-    done = cli("run", "--tasks", "TODO.md", "--workspace", folder, "--agent", "no-such-agent {prompt}", "--detach")
+    done = cli(
+        "run", "--tasks", "TODO.md", "--workspace", folder, "--agent", "no-such-agent {prompt}", "--detach"
+    )
     assert done.returncode == 2 and "there is no program no-such-agent" in done.stderr
     assert cli_json("runs") == []

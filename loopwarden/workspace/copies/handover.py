@@ -102,11 +102,11 @@ class HandOver:
             if done.kept != opened.kept:
                 return "The folder has the run's --keep files. It has no other change to hand over."
             return "The run has no change to hand over."
-        if not (opened.until or opened.score):
+        if not (opened.until or opened.score or self._progress.has_list):
             return (
                 "The work is in the folder." if folder == result else "The work was merged with your edits."
             )
-        if folder == result and self._progress.judged.current:
+        if folder == result and (self._progress.judged.current or self._progress.has_list):
             return "The work is in the folder."
         return "The work was merged with your edits. The merged folder was not itself checked."
 

@@ -43,7 +43,9 @@ Mounts = dict[Path, Path]
 Git = Callable[..., str]
 
 
-def own_repositories(project: Project, own: Path, private: Collection[str], earlier: Sequence[Change] = ()) -> tuple[Mounts, Mounts]:
+def own_repositories(
+    project: Project, own: Path, private: Collection[str], earlier: Sequence[Change] = ()
+) -> tuple[Mounts, Mounts]:
     """Make the project's, and one for each repository in it, such as a submodule, unless they are there.
 
     Returns the read-only and the writable mounts that show them. The `earlier` changes are other tasks'

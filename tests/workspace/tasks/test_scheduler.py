@@ -143,7 +143,10 @@ def test_the_question_about_the_last_of_the_budget_is_the_whole_runs(folder):
 def test_other_bounds_are_shared_as_money_is(folder, bound):
     fill(folder, {"TODO.md": todo("Greedy", "A")})
     result = run(folder, {"Greedy": endless("g"), "A": writes("a")}, bound | {"on_escalate": "stop"})
-    assert (result.exit_status, result.headline) == (3, "1 of 2 tasks done, 1 left") and result.tool_calls <= 12
+    assert (result.exit_status, result.headline) == (
+        3,
+        "1 of 2 tasks done, 1 left",
+    ) and result.tool_calls <= 12
 
 
 @slow
@@ -327,6 +330,17 @@ def test_edits_to_the_list_while_a_branch_is_made_leave_its_ticks(folder):
     assert runner.resume(RUN).state == "complete"
     assert subjects(folder) == ["A", "Your edits during the run", "B", "New"]
     assert git(folder, "show", "night~2:TODO.md") == "- [x] A\n- [ ] New\n- [ ] B\n"
+
+
+@slow
+def test_a_file_that_a_task_stops_ignoring_stays_in_the_work(folder):
+    repository(folder, {"TODO.md": todo("A", "B"), ".gitignore": "*.dat\n"})
+    scripts = {
+        "A": [shell("echo > .gitignore; echo 1 > a.dat"), "Done."],
+        "B": [shell("cp a.dat b.dat"), "Done."],
+    }
+    assert run(folder, scripts, shell=True, until="true", branch="night").state == "complete"
+    assert git(folder, "show", "night:a.dat", "night:b.dat") == "1\n1\n"
 
 
 @slow
