@@ -138,7 +138,7 @@ class CodingAgent(OutsideRunner):
 
     def _bind(self, setup: Setup, folder: str | None) -> None:
         job = self._workspace.employ(worker := ProgramWorker(setup, self._program), Host.of(setup))
-        if setup.delegate and not setup.resuming:
+        if setup.delegate:  # it joins only the jobs of the list's tasks
             worker.vet(job)
 
 

@@ -79,25 +79,22 @@ class ProgramWorker:
         self._setup, self._program, self._name, self._resumable = setup, program, program.name, Resumable()
 
     def join(self, job: Job) -> None:
-        """A missing program or key is refused here, before any spend."""
-        controller, settings = job.controller, self._setup.settings
         self._job, self._briefing = job, job.judge_each_step()
-        self._gateway = None if settings.own_login else Gateway(controller, settings)
-        controller.attach("program", self._resumable)
+        self.vet(job)
+        job.controller.attach("program", self._resumable)
+        if not self._setup.cancelling:
+            # Entering it again repeats nothing: the copy has the work, and the conversation goes on.
+            job.controller.on_enter(State.EXECUTING, self._attempt, reentrant=True)
+
+    def vet(self, job: Job) -> None:
+        """A missing program or key is refused here, before any spend."""
+        settings = self._setup.settings
+        self._gateway = None if settings.own_login else Gateway(job.controller, settings)
         if not self._setup.cancelling:
             first = job.first_opening()
             self._launcher = Launcher.find(self._program, settings, job.root, first.path if first else None)
             if self._gateway:
                 self._gateway.check(*self._launcher.formats)
-            # Entering it again repeats nothing: the copy has the work, and the conversation goes on.
-            controller.on_enter(State.EXECUTING, self._attempt, reentrant=True)
-
-    def vet(self, job: Job) -> None:
-        """Refuse the same for a task list, whose own run has no program."""
-        settings = self._setup.settings
-        launcher = Launcher.find(self._program, settings, job.root)
-        if not settings.own_login:
-            Gateway(job.controller, settings).check(*launcher.formats)
 
     async def _attempt(self, ctx: Context) -> str:
         """Returns what the program said that it had done."""

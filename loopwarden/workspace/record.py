@@ -47,6 +47,11 @@ class Opened:
     unmatched: list[str] = field(default_factory=list)
     """The patterns to protect that match no file."""
 
+    @property
+    def first(self) -> str:
+        """The version that the rules were read for. For one task of a list, it is the list's start."""
+        return (self.found if self.part_of else "") or self.tree
+
 
 @dataclass(frozen=True)
 class Changed:

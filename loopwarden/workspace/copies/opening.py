@@ -57,7 +57,7 @@ def copy_for(ctx: Context, progress: Progress, start: Start, terms: Terms, shoul
         project = Project(Layout(start.root, opened.rules, start.home, opened.protect))
         _check_resumable(ctx, progress, project, terms)
         project.layout.exclude(progress.excluded)
-        project.adopt_from(opened.tree, progress.versions.in_use)
+        project.adopt_from(opened.first, progress.versions.in_use)
     else:
         project, found = _begin(ctx, progress, start, terms, should_stop)
     if start.in_place:

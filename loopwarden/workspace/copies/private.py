@@ -160,7 +160,7 @@ class PrivateCopy(Copy):
 
     def _take(self, since: str, should_stop: ShouldStop) -> Taken:
         taken = self.folder.take(since, should_stop)
-        if not (new := unignored(self.folder, self.opened.tree, taken.tree)):
+        if not (new := unignored(self.folder, self.opened.first, taken.tree)):
             return taken
         self.layout.adopt(new)
         return self.folder.take(since, should_stop)
@@ -197,8 +197,7 @@ class PrivateCopy(Copy):
 
     def _make_repository(self, found: Listing) -> None:
         if self._terms.sandboxed and not self._terms.cancelling:
-            start = self.opened
-            earlier = self.snapshots.changes(start.found, start.tree) if start.part_of and start.found else []
+            earlier = self.snapshots.changes(self.opened.first, self.opened.tree)
             self._git_mounts = own_repositories(self.project, self.own, found.private, earlier)
 
     def _fill(self, should_stop: ShouldStop) -> None:

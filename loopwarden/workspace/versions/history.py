@@ -128,7 +128,7 @@ class History:
         project.layout.exclude(
             [*self.progress.excluded, *output_files(project.root, project.folder().scan())]
         )
-        project.adopt_from(self.opened.tree, self.progress.versions.in_use)
+        project.adopt_from(self.opened.first, self.progress.versions.in_use)
         return project
 
     def patch(self, step: int | None, *, whole: bool = False) -> str:
