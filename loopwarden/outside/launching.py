@@ -195,8 +195,8 @@ def _filled(value: Any, values: Mapping[str, Any], if_empty: Any = None) -> Any:
 
 
 def _argument(prompt: str) -> str:
-    """The prompt as one argument, which fits and cannot be taken for an option."""
+    """The prompt as one argument in UTF-8, which fits and cannot be taken for an option."""
     data, half = storable(prompt).encode(), _LONGEST_ARGUMENT // 2
     if len(data) > _LONGEST_ARGUMENT:
         data = b"%b\n[... cut ...]\n%b" % (data[:half], data[-half:])
-    return " " * data.startswith(b"-") + data.decode(errors="ignore")
+    return " " * data.startswith(b"-") + os.fsdecode(data.decode(errors="ignore").encode())

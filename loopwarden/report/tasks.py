@@ -29,7 +29,7 @@ def overview(store: Store, run_id: str, board: Board, home: str) -> Iterator[str
     yield table(list(filled), zip(*filled.values(), strict=True))
     for task in tasks:
         if remark := _remark(task):
-            yield f"**{inline(task.title)}**: {inline(remark, 1200)}"
+            yield f"**{inline(task.title)}** ({task.state}): {inline(remark, 1200)}"
             yield block(
                 f"loopwarden diff {task.run_id}{home}    # its work\nloopwarden report {task.run_id}{home}"
             )
@@ -44,4 +44,4 @@ def _remark(task: TaskInfo) -> str:
     if task.changed_tests:
         answer = "That waits for your answer" if task.needs_approval else "You approved that"
         return f"it changed {listed(task.changed_tests)}. {answer}."
-    return task.reason and f"{task.state}: {task.reason}"
+    return task.reason

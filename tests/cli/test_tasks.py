@@ -28,13 +28,13 @@ def job(folder, tmp_path, monkeypatch):
 
 def test_a_list_in_the_config_file_needs_no_goal_and_is_shown_task_by_task(folder, job):
     config = 'workspace = "."\ntasks = "TODO.md"\njobs = 2\nbranch = "night"\n'
-    repository(folder, {"TODO.md": todo("a", "Crash \x1b[31m"), "loopwarden.toml": config})
+    repository(folder, {"TODO.md": todo("a", "Crash \x1b[2J"), "loopwarden.toml": config})
     done = cli("run", *job, "--config", folder / "loopwarden.toml")
     assert done.returncode == 3 and "1 of 2 tasks done, 1 failed" in done.stderr and subjects(folder) == ["a"]
     first, second = cli_json("show", "night")["tasks"]
     assert (first["state"], second["state"], second["commit"]) == ("done", "failed", None)
     for text in (cli(*words).stdout for words in (["show"], ["report"], ["logs"])):
-        assert "boom" in text and "\x1b[31m" not in text
+        assert "boom" in text and "\x1b[2J" not in text
     assert first["commit"][:10] in cli("show").stdout and "half" in cli("diff", second["run_id"]).stdout
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import io
 import json
+import logging
 import re
 import textwrap
 from collections import Counter
@@ -17,16 +18,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 from loopwarden.errors import UsageError
+from loopwarden.log import log
 from loopwarden.textfiles import read_stream
 
 MOST_BYTES = 500_000
 MOST_TASKS = 1_000
 
 _MARGIN = re.compile(r"[\s>\u200b\ufeff]*")
-_BULLET = r"(?:[-*+•◦▪‣·–—]|\d{1,9}[.)])"  # noqa: RUF001
+_BULLET = r"(?:[-*+•◦▪‣·–—]|\(?(?:\d{1,9}|[a-z])[.)])"  # noqa: RUF001
 _ITEM = re.compile(
     rf"(?:{_BULLET}\s*\[(?P<mark>\s*\S?\s*)\]|\[(?P<bare>[\sxX])\](?!:))(?!\()\s*(?P<title>.*)"
 )
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _CHECK = re.compile(rf"(?:{_BULLET}\s+)?(\*\*|__|)check\s*(?:\1:|:\1)\s*(?P<command>.*)", re.I)
 _IN_BACKTICKS = re.compile(r"(``|`)((?:(?!\1).)+)\1(\.|\s[^`]*)?")
 
@@ -58,11 +61,14 @@ def load(file: Path) -> bytes:
         raise UsageError(f"cannot read the task list {file}: {error.strerror}") from None
 
 
-def boxes(data: bytes, name: str) -> list[Box]:
-    """In the order of the file, without those that belong to another. `name` is for the error messages."""
+def boxes(data: bytes, name: str, *, warn: bool = False) -> list[Box]:
+    """In the order of the file, without those that belong to another. `name` is for the messages."""
     if len(data) > MOST_BYTES:
         raise UsageError(f"{name} is too large for a task list: the limit is {MOST_BYTES:,} bytes")
-    found = list(_Page(read_stream(io.BytesIO(data), name), name).boxes())
+    found = list((page := _Page(data, name)).boxes())
+    if warn and page.strays:
+        lines = ", ".join(str(line + 1) for line in page.strays[:20])
+        log(logging.WARNING, "not_tasks", file=name, lines=lines, why="a task's line begins with `- [ ]`")
     if (count := sum(box.is_open for box in found)) > MOST_TASKS:
         raise UsageError(f"{name} has {count:,} open tasks, and the limit is {MOST_TASKS:,}")
     titles, seen = Counter(box.task.title for box in found), Counter[str]()
@@ -78,7 +84,7 @@ def marked(data: bytes, lines: list[int], mark: str) -> bytes:
     encoding = json.detect_encoding(data)
     parts = re.split(r"(\r\n|\r|\n)", data.decode(encoding))
     for line in lines:
-        parts[2 * line] = re.sub(r"\[.*?\]", f"[{mark}]", parts[2 * line], count=1)
+        parts[2 * line] = re.sub(r"(?<!\x1b)\[.*?\]", f"[{mark}]", parts[2 * line], count=1)
     return "".join(parts).encode(encoding)
 
 
@@ -93,9 +99,11 @@ class _Line(NamedTuple):
 
 
 class _Page:
-    def __init__(self, text: str, name: str) -> None:
+    def __init__(self, data: bytes, name: str) -> None:
         from markdown_it import MarkdownIt
 
+        text = _COLOUR.sub("", read_stream(io.BytesIO(data), name))  # it may be pasted from a terminal
+        self.strays: list[int] = []
         self._name, self._lines = name, list(map(_split, text.split("\n")))
         self._quoted: set[int] = set()
         """The lines of code blocks and comments."""
@@ -129,6 +137,8 @@ class _Page:
                 headings = [*(each for each in headings if each[0] < heading[0]), heading]
             elif at not in self._quoted and (bullet := re.match(rf"{_BULLET}\s+(.+)", line.text)):
                 bullets.append(_Line(line.indent, bullet[1]))
+            if not item and at not in self._quoted and "[ ]" in re.sub("`.*?`", "", line.text):
+                self.strays.append(at)
             at = end
 
     def _item(self, at: int) -> re.Match[str] | None:

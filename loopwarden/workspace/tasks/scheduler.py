@@ -94,7 +94,7 @@ class Scheduler:
             )
         if self._setup.resuming:
             return
-        boxes = markdown.boxes(markdown.load(self._file), str(self._file))
+        boxes = markdown.boxes(markdown.load(self._file), str(self._file), warn=True)
         if not any(box.is_open for box in boxes):
             cause = "every box is ticked" if boxes else "a task is a line such as `- [ ] Add a --json flag`"
             raise UsageError(f"{self._file} has no open task: {cause}")

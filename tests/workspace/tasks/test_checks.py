@@ -53,7 +53,7 @@ def test_a_blocked_task_is_set_aside_with_its_reason_and_its_work(folder):
     assert (result.headline, "half" in work(folder)) == ("1 of 2 tasks done, 1 blocked", False)
     child, text = tasks()["Deploy"].run_id, report(open_store(), RUN)
     assert "half" in diff(open_store(), child)
-    assert text.startswith("# 1 of 2 tasks done, 1 blocked") and r"blocked: no \*server\*." in text
+    assert text.startswith("# 1 of 2 tasks done, 1 blocked") and r"(blocked): no \*server\*." in text
     assert f"loopwarden diff {child}" in text and f"loopwarden commit {RUN}" in text
 
 

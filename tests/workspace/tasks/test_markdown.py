@@ -23,6 +23,8 @@ def read(text):
         "-[ ]One\n- [] Two  ",
         "• [\u00a0] One\n[ ] Two",
         "# Plan\n\n    - [ ] One\n    - [ ] Two",
+        "a. [ ] One\n(b) [ ] Two",
+        "\x1b[32m- [ ] One\x1b[0m\n- [ ] Two",
         "> - [ ] One\n> - [ ] Two",
         "- [x] Old\n  - [ ] Part of the old\n- [ ] One\n- [X] Older\n- [-] Dropped\n- [ ] Two\n- [ ]\n",
         "- Parser\n  - [ ] One\n- Docs\n\t- [ ] Two",
@@ -83,6 +85,11 @@ def test_a_list_that_cannot_be_read_is_refused_with_the_cause(text, cause):
         read(text)
 
 
+def test_a_box_that_is_no_task_is_named_in_a_warning(caplog):
+    boxes(b"## [ ] A heading\n- [ ] One\n  or [ ]\n\nWrite `[ ]`.\n\n| [ ] | A cell |", "TODO.md", warn=True)
+    assert "lines='1, 7'" in caplog.text
+
+
 def test_tasks_with_one_title_are_told_apart_whichever_are_ticked():
     text = "# A\n- [ ] Test it\n- [ ] Test it\n# B\n- [ ] Test it\n"
     keys = [task.key for task in read(text)]
@@ -93,7 +100,7 @@ def test_tasks_with_one_title_are_told_apart_whichever_are_ticked():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_a_tick_changes_nothing_else(encoding, end):
-    text = "# Café\f\n- [ ] One [ ]\n1. [] Two [a]\n- [ ] Three".replace("\n", end)
+    text = "# Café\f\n\x1b[1m- [ ] One [ ]\n1. [] Two [a]\n- [ ] Three".replace("\n", end)
     data = text.encode(encoding)
     ticked = marked(data, [box.line for box in boxes(data, "")[:2]], "x")
     assert ticked == text.replace("[ ] One", "[x] One").replace("[] Two", "[x] Two").encode(encoding)
