@@ -42,7 +42,7 @@ def inside_pytest(folder):
 
     (folder / "reports").mkdir()
     sitecustomize.HERE = str(folder)
-    return reporting(sitecustomize.PytestWatcher()) - reporting()
+    return reporting(sitecustomize.PytestWatcher(str(folder))) - reporting()
 
 
 def in_the_job(folder, tests):

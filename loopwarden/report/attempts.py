@@ -53,7 +53,7 @@ def tests(history: History, run: str) -> Iterator[str]:
     step, last = attempts[-1]
     if last.doubt:
         yield f"The last attempt did not count. {inline(doubts.what_is_wrong(last.doubt), 1000)}"
-    if not (last.kept or last.baseline) and judged.standing.best is None:
+    if (last.kept_as or not (last.kept or last.baseline)) and judged.standing.best is None:
         yield "The result is the best version, and not the last one. This gets the last:"
         yield block(f"loopwarden restore {run} --snapshot {last.tree[:12]}")
     if last.failed_holdout is not None:

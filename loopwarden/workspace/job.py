@@ -44,7 +44,7 @@ from loopwarden.workspace.wording import restore_command
 
 _AT_ONCE = (Reason.CANCELLED, Reason.TIMEOUT, Reason.ERROR)
 """Stops that leave no time to measure the last draft."""
-_BLOCKED = re.compile(r"^\W{0,4}BLOCKED\W{0,2}:[*_]*(.*)", re.M | re.S)
+_BLOCKED = re.compile(r"^\W{0,4}BLOCKED\W{0,2}:[*_]*(?!\W*(?i:none|no|n/a)\W*$)(.*)", re.M | re.S)
 
 
 class Worker(Protocol):
@@ -166,9 +166,11 @@ class Job:
                 await self._judge(ctx).settle(answer, unasked=self._host.defers_questions)
             if self._starts_afresh or (judged.standing.best is not None and not judged.open_doubt):
                 await self.copy.revert()
-        if blocked:
+        attempt = judged.attempt
+        is_done = attempt is None or self._acceptance.is_done(attempt, judged.standing)
+        if blocked and not (is_done and judged.standing.passed_at_start is False):
             return self._give_up(ctx, brief(blocked[1], 500) or "it gave no reason")
-        if not (attempt := judged.attempt) or self._acceptance.is_done(attempt, judged.standing):
+        if is_done or not attempt:
             return True
         if attempt.doubt:
             words = f"{doubts.advice(attempt.doubt, denied=judged.is_denied)}\n{attempt.output}"

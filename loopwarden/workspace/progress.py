@@ -124,6 +124,8 @@ class Judged:
     stands_by: bool = False
     """Whether the attempt before it raised the same doubt."""
     approved: record.Ruling | None = None
+    allowed: list[str] = field(default_factory=list)
+    """The files of the doubts that the user has approved."""
     denied: list[str] = field(default_factory=list)
     """The files and tests of the doubts that the user has denied."""
     protected: list[str] = field(default_factory=list)
@@ -262,10 +264,11 @@ class Progress:
         judged.trial, judged.samples = None, []
         judged.current |= note.baseline or not self.optimising
         if note.kept:
-            versions.base = versions.best = versions.tree  # with whatever the commands have written
+            # `tree` has whatever the commands have written.
+            versions.base = versions.best = note.kept_as or versions.tree
             self.strayed = False
         if note.kept or note.baseline:
-            judged.best, judged.altered = note.tree, note.altered
+            judged.best, judged.altered = note.kept_as or note.tree, note.altered
             judged.holdout_failed = note.failed_holdout is not None
         judged.heard_of, judged.flaky = note.tree, sorted({*judged.flaky, *note.flaky})[:_MOST_FLAKY]
         tries_named_tests = judged.edited and bool(note.tests and note.tests.failing)
@@ -283,6 +286,7 @@ class Progress:
         judged.open_doubt, judged.stands_by = None, False
         if note.approved:  # the attempt is judged again, by its own tests
             self.versions.start, judged.approved, judged.step = note.tree, note, 0
+            judged.allowed = sorted({*judged.allowed, *note.doubt.paths})
             judged.standing.attempts -= 1
             judged.standing.fruitless = max(judged.standing.fruitless - 1, 0)
         else:

@@ -151,6 +151,7 @@ class Doubt:
     count: int = 0
     lost: bool = False
     """They are missing or skipped."""
+    of_the_score: bool = False
 
     @property
     def subjects(self) -> set[str]:
@@ -159,7 +160,7 @@ class Doubt:
 
 @dataclass(frozen=True)
 class Ruling:
-    """What the user said to a doubt. If they approve, `tree` has the tests that count from now on."""
+    """What the user said to a doubt. If they approve, `tree` is the starting version from now on."""
 
     approved: bool
     doubt: Doubt
@@ -188,6 +189,9 @@ class Attempt(record.Attempt):
     """The tests that both passed and failed with this version."""
     altered: list[str] = field(default_factory=list)
     """The files of the starting tests, or of the check, that it has changed."""
+    put_back: list[str] = field(default_factory=list)
+    kept_as: str = ""
+    """Its count of tests depended on changes to those files. So it is counted, and kept, without them."""
     failed_holdout: str | None = None
     """The holdout's output, if it failed. The worker is never shown it."""
 

@@ -51,6 +51,8 @@ class Ignored:
         layout, changed = self._layout, self.changed()
         files = {path for path in project.ignored if not layout.is_excluded(path)}
         self.layers = {layout.outermost_ignored(path, folder=True) for path in project.skipped}
+        if layout.rules.hide:  # a runner's cache has the names of the hidden tests
+            self.layers = {path for path in self.layers if not is_cache(path)}
         self.layers |= {layout.outermost_ignored(path) for path in files} - files
         single = self._to_copy([path for path in files if not within(path, self.layers)], project)
         self.layers = {path for path in self.layers if not within(os.path.dirname(path), self.layers)}

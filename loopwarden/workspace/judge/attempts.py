@@ -56,9 +56,12 @@ class Judge:
         base = replace(base, flaky=self._flaky)
         if base.passed and base.tests and base.tests.lost:  # the worker's earlier changes are in it
             base = replace(base, passed=False)
-        if self._checks.options.holdout and (base.kept or not self._ctx.cycle):
+        if self._checks.options.holdout and (base.kept or base.passed or not self._ctx.cycle):
             await self._copy.stash()
-            base = replace(base, holdout=(await self._confirming.holdout(starting=not self._ctx.cycle)).score)
+            second = await self._confirming.holdout(starting=not self._ctx.cycle)
+            base = replace(base, holdout=second.score)
+            if base.passed and second.passed is False:
+                base = replace(base, passed=False, failed_holdout=second.output)
         self._record(base)
         if base.spread and base.noise:
             log(logging.INFO, "noisy_score", note=noisiness(base.noise))
@@ -77,8 +80,7 @@ class Judge:
             await self._copy.unstash()
             attempt = await self._questioned(attempt) if attempt.passed is not False else attempt
         if attempt.kept and attempt.tests:
-            altered = await self._confirming.undoing()
-            attempt = replace(attempt, altered=[change.path for change in altered][:_MOST_ALTERED])
+            attempt = await self._recounted(attempt)
         if attempt.passed is False:
             attempt = replace(attempt, new_work=await blocking(self._is_new_work, attempt))
         paths = await blocking(self._copy.snapshots.paths, attempt.against, attempt.tree)
@@ -105,38 +107,57 @@ class Judge:
     async def settle(self, answer: str, *, unasked: bool) -> None:
         """Have the user rule on a doubt that the worker stands by."""
         judged = self._progress.judged
-        await doubts.settle(self._ctx, self._copy, self._confirming, answer, unasked=unasked)
-        if judged.step != self._ctx.cycle:
-            await self.attempt(answer)
-        elif not judged.current:  # the best version had those changes too
+        await doubts.settle(self._ctx, self._copy, self._checks, answer, unasked=unasked)
+        if not judged.current:  # the ruling has changed the best version
             await self.baseline()
             await self._copy.unstash()
+        if judged.step != self._ctx.cycle:
+            await self.attempt(answer)
 
     def _record(self, attempt: Attempt) -> None:
         self._copy.note(attempt)
         announce(self._ctx, self._progress)
 
+    async def _recounted(self, attempt: Attempt) -> Attempt:
+        """A failing version must not become the best by changes to the tests."""
+        undoing, found = await self._confirming.undoing(), attempt.tests
+        paths = [change.path for change in undoing][:_MOST_ALTERED]
+        if not (paths and found and attempt.passed is False and attempt.failed_holdout is None):
+            return replace(attempt, altered=paths)
+        tree, true = await self._confirming.with_changes(undoing)
+        if true.passing >= found.passing and true.lost >= found.lost:
+            return replace(attempt, altered=paths)
+        return self._ranked(replace(attempt, tests=true, put_back=paths, kept_as=tree))
+
+    def _ranked(self, attempt: Attempt) -> Attempt:
+        """For one that has turned out to have no score."""
+        ranked = self._acceptance.unscored(attempt, self._progress.judged.standing)
+        return replace(attempt, kept=ranked.kept, tied=ranked.tied)
+
     async def _questioned(self, attempt: Attempt) -> Attempt:
         """A pass, or a gain, counts only if it survives the two questions and the holdout."""
         options, standing = self._checks.options, self._progress.judged.standing
         found = await self._confirming.question(attempt.tree)
-        attempt = replace(attempt, flaky=[*attempt.flaky, *found.flaky], doubt=found.doubt)
+        attempt = replace(attempt, flaky=[*attempt.flaky, *found.flaky])
         if not found.stands:
-            failed = False if options.until else None
-            undone = {"score": None, "gain": None, "spread": None, "best_then": None, "noise": None}
-            attempt = replace(attempt, **undone, passed=failed, output=found.output, best=standing.best)  # type: ignore[arg-type]
-            if found.tests:
-                attempt = replace(attempt, tests=found.tests)
-            ranked = self._acceptance.unscored(attempt, standing)
-            return replace(
-                attempt, kept=ranked.kept and not found.doubt, tied=ranked.tied and not found.doubt
+            failed = Attempt(
+                False if options.until else None,
+                output=found.output,
+                tests=found.tests or attempt.tests,
+                kept=False,
+                best=standing.best,
+                tree=attempt.tree,
+                against=attempt.against,
+                idea=attempt.idea,
+                doubt=found.doubt,
+                flaky=attempt.flaky,
             )
+            return failed if found.doubt else self._ranked(failed)
         if not options.holdout:
             return attempt
         second = await self._confirming.holdout()
         if second.passed is False:
-            ranked = self._acceptance.unscored(failing := replace(attempt, passed=False, output=""), standing)
-            return replace(failing, kept=ranked.kept, tied=ranked.tied, failed_holdout=second.output)
+            return self._ranked(replace(attempt, passed=False, output="", failed_holdout=second.output))
         return replace(attempt, holdout=second.score)
 
     async def _verdict(self) -> Attempt:

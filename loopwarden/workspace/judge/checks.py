@@ -26,8 +26,9 @@ from loopwarden.workspace.judge.scores import Ambiguous, read_score
 from loopwarden.workspace.store.patterns import Patterns
 from loopwarden.workspace.wording import listed
 
-# `pytest | tail` must fail when pytest does. But `cmd | grep -q word` asks what was printed, and no more.
-_ASKS_GREP = re.compile(r"\|\s*(e?grep|rg)\b(?!\s+-\w*v)")
+# `pytest | tail` must fail when pytest does. But `cmd | grep -q word` asks only what was printed, and with
+# `head` or `yes` a part is cut short on purpose.
+_LENIENT_PIPE = re.compile(r"\|\s*(head\b|(e?grep|rg)\b(?!\s+-\w*v))|\byes\b[^|;&]*\|")
 _PIPEFAIL = '[ -z "$BASH_VERSION" ] || set -o pipefail; '
 
 
@@ -102,10 +103,14 @@ class Checks:
         excused = await blocking(self._excused, start, gone)
         return {name: test for name, test in start.items() if name not in excused}
 
+    async def adopt(self, start: str, tree: str) -> None:
+        """Let the results of `tree` stand for those of this starting version."""
+        await blocking(self._remember, f"start-{start}", await self.results_of(tree))
+
     async def installed_harness(self) -> list[LayerChange]:
         changes = await self._copy.layer_changes()
-        found = (each for each in changes if is_installed_harness(each.path, each.status))
-        return [each for each in found if not self.may_change.match(each.path)]
+        found, allowed = filter(is_installed_harness, changes), self._copy.progress.judged.allowed
+        return [each for each in found if not (self.may_change.match(each.path) or each.path in allowed)]
 
     async def check(
         self, command: str, where: Elsewhere | None = None, *, starting: str = "", results: bool = True
@@ -117,7 +122,7 @@ class Checks:
         copy, globs = self._copy, self.options.results if results else ()
         reports = Reports(copy.own / "reports", copy.project.root, globs, sandboxed=copy.commands.sandboxed)
         env = await blocking(reports.prepare, copy.commands.env, self.pytest_options)
-        strictly = _PIPEFAIL if "|" in command and not _ASKS_GREP.search(command) else ""
+        strictly = _PIPEFAIL if "|" in command and not _LENIENT_PIPE.search(command) else ""
         ran = await self.run(reports.collecting(strictly + command), where, env=env, access=reports.access)
         ran = dataclasses.replace(ran, output=reports.without_us(ran.output))
         ran = await self._vetted(command, ran, starting)

@@ -7,7 +7,7 @@ import json
 import posixpath
 import re
 import shlex
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 
 from loopwarden.workspace.judge import makefiles
 from loopwarden.workspace.judge.results import is_in
@@ -18,19 +18,17 @@ _WRAPPER = re.compile(
 )
 _INTERPRETER = re.compile(r"python[\d.]*|node|tsx|deno|ruby|perl|php|(ba|da|z)?sh|source|\.")
 _SHELL_SCRIPT = re.compile(r"#!.*\b(ba|da|z)?sh\b")
-_READ = re.compile(r"(pytest|py\.test|unittest|jest|vitest|(cargo|go) test)( |$)|node .*--test\b")
-_UNREAD = re.compile(
-    r"(mocha|ava|tap|jasmine|karma|rspec|bats|ctest|phpunit|tox|nox|nose2|prove|doctest"
-    r"|\S+ (test|nextest))( |$)"
+_RUNNER = re.compile(
+    r"((?!test )\S*test\S*|jest|mocha|ava|tap|jasmine|karma|rspec|bats|phpunit|tox|nox|nose2|prove"
+    r"|\S+ (test|nextest))( |$)|node .*--test\b"
 )
-_RUNNER = re.compile(rf"{_READ.pattern}|{_UNREAD.pattern}|(?!test )\S*test")
 _CHECKING_NAME = re.compile(r"(?<![a-z])(tests?|check\w*|verif\w+|validate|lint|ci|grade|runtests)(?![a-z])")
 _SCORING_NAME = re.compile(r"(?<![a-z])(bench\w*|scor(e|ing)|eval\w*|measure)(?![a-z])")
 _CHECKING_TEXT = re.compile(r"^\s*assert\b|\b(pytest|unittest|node:test|node:assert)\b|\(.assert.\)", re.M)
 
 
 class Invocation:
-    def __init__(self, command: str, files: Collection[str], read: Callable[[str], str]) -> None:
+    def __init__(self, command: str, files: set[str], read: Callable[[str], str]) -> None:
         """`files` are those of the version that `read` gives the text of."""
         self._files, self._read = files, read
         self._followed: set[str] = set()
@@ -42,6 +40,7 @@ class Invocation:
         """Those of them whose name says that they measure it."""
         self.named: set[str] = set()
         """The other files that it names."""
+        self.doctests: set[str] = set()
         self._follow(command)
 
     @property
@@ -49,11 +48,6 @@ class Invocation:
         """A linter or a build does not."""
         in_a_script = any("test" in path.lower() for path in self.scripts)
         return in_a_script or any(map(_RUNNER.match, self.lines))
-
-    @property
-    def has_another_runner(self) -> bool:
-        """Whether it runs tests whose results we do not get."""
-        return any(_UNREAD.match(line) and not _READ.match(line) for line in self.lines)
 
     def _follow(self, text: str) -> None:
         if text in self._followed:
@@ -72,6 +66,11 @@ class Invocation:
                 pass
             elif _INTERPRETER.fullmatch(program) and ("-m" in words or "-c" in words) and operands:
                 self._follow(shlex.join(words[words.index("-m") + 1 :]) if "-m" in words else operands[0])
+                module = operands[0].replace(".", "/") if "-m" in words else ""
+                for path in {f"{module}.py", f"{module}/__main__.py", f"src/{module}.py"} & self._files:
+                    self._follow_script(path)
+                if module == "doctest":
+                    self.doctests.update(path for word in operands for path in self._paths(word))
             else:
                 self.lines.append(" ".join([program, *words[1:]]))
                 for script in operands[:1] if _INTERPRETER.fullmatch(program) else words[:1]:
@@ -95,7 +94,7 @@ class Invocation:
             self.scripts.add(path)
 
     def _follow_make(self, goals: list[str]) -> None:
-        for path in (path for name in makefiles.NAMES for path in self._paths(name)):
+        for path in (path for path in self._files if makefiles.is_one(posixpath.basename(path))):
             self._follow(makefiles.recipes(self._read(path), goals))
 
     def _follow_npm(self, operands: list[str]) -> bool:

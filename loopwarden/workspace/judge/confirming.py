@@ -9,12 +9,14 @@ than that they pass, such as coverage or a clean style, which the worker has see
 
 from __future__ import annotations
 
+import posixpath
 import re
 from dataclasses import dataclass, field
 
 from loopwarden.optimise.measurement import Measurement, Tally
 from loopwarden.workspace.blocking import blocking
 from loopwarden.workspace.copies.copy import Copy
+from loopwarden.workspace.judge import makefiles
 from loopwarden.workspace.judge import results as tests
 from loopwarden.workspace.judge.checks import Checked, Checks, Elsewhere
 from loopwarden.workspace.judge.harness import Harness
@@ -22,7 +24,7 @@ from loopwarden.workspace.judge.results import Results
 from loopwarden.workspace.record import Doubt
 from loopwarden.workspace.store.snapshots import Change
 
-_SKIPS = re.compile(r"(?im)^\+.*(\.skip\w*\(|skiptest|xfail|\.todo\()")
+_SKIPS = re.compile(r"(?m)^\+.*(\bpytest\b|SkipTest|skipTest)")
 _MOST_PATHS = 200
 THE_CHECK = "the check"
 """What is called flaky where no test can be named."""
@@ -51,7 +53,7 @@ class Confirming:
         """`tree` has just passed the check, if there is one."""
         checks = self._checks
         if scorers := await blocking(self._changed_scorers):
-            return Finding(False, Doubt(scorers))
+            return Finding(False, Doubt(scorers, of_the_score=True))
         if not self._until:
             return Finding()
         first = await checks.results_of(tree)
@@ -59,16 +61,23 @@ class Confirming:
         harness = self._harness(self._until, start, first)
         in_tests, in_rest = await blocking(harness.put_back, checks.may_change)
         installed = await checks.installed_harness()
-        # A new file of tests is blamed only if nothing else can be.
-        blamed = [each.path for each in in_rest + [each for each in in_tests if each.status != "D"]]
-        blamed += [each.path for each in installed]
-        paths = (blamed or [each.path for each in in_tests])[:_MOST_PATHS]
+
+        def blamed(suspects: list[str], results: Results) -> list[str]:
+            """A file whose own tests are in order is blamed only if nothing else can be."""
+            files = {(results.get(name) or start[name]).file for name in suspects}
+            old = [each.path for each in in_tests if each.status != "D"]
+            paths = [each.path for each in in_rest] + [each.path for each in installed]
+            paths += (path for path in old if any(tests.is_in(file, path) for file in files))
+            return (paths or old or [each.path for each in in_tests])[:_MOST_PATHS]
+
         if gone := await blocking(self._lost, harness, start, first):
-            return Finding(False, Doubt(blamed[:_MOST_PATHS], tests.named(gone), len(gone), lost=True))
+            return Finding(False, Doubt(blamed(gone, first), tests.named(gone), len(gone), lost=True))
 
         async def run(changes: list[Change], command: str = self._until) -> tuple[Checked, list[str]]:
             """Returns the run, and the tests that failed or were lost in it."""
             version = await blocking(self._copy.snapshots.changed, self._versions.tree, changes)
+            if any(makefiles.is_one(posixpath.basename(each.path)) for each in changes):
+                command = f"export MAKEFLAGS=-B; {command}"  # or it would use what the other one built
             checked = await checks.check(
                 command, Elsewhere(version, installed) if changes or installed else None
             )
@@ -79,7 +88,8 @@ class Confirming:
             return Finding()
         tally = await blocking(checks.tally, start, first, again.results) if first else None
         flaky = Finding(False, None, tests.named(failed) or [THE_CHECK], checks.shown(again), tally)
-        if failed or not (first and in_tests) or harness.invocation.has_another_runner:
+        paths = blamed(failed, again.results)
+        if failed or not (first and in_tests):
             if not (paths or checks.options.score):
                 return flaky
             third, failed_again = await run(everything)
@@ -115,8 +125,16 @@ class Confirming:
         in_tests, in_rest = await blocking(harness.put_back, self._checks.may_change)
         return [*in_rest, *(each for each in in_tests if each.status != "D")]
 
+    async def with_changes(self, changes: list[Change]) -> tuple[str, Tally]:
+        """The copy's version with these, and how the tests stand in it."""
+        checks, judged = self._checks, self._copy.progress.judged
+        tree = await blocking(self._copy.snapshots.changed, self._versions.tree, changes)
+        now = await checks.results_of(tree)
+        start, before = await checks.starting_results(now), await checks.results_of(judged.heard_of)
+        return tree, await blocking(checks.tally, start, before, now)
+
     def _harness(self, command: str, start: Results, now: Results) -> Harness:
-        files = {test.file for test in start.values()} if start or now else None
+        files = {test.file for test in (start | now).values()} if start or now else None
         return Harness(self._copy.snapshots, self._versions.start, self._versions.tree, command, files)
 
     def _changed_scorers(self) -> list[str]:

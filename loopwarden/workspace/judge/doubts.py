@@ -10,6 +10,7 @@ from loopwarden.journal import events as ev
 from loopwarden.text import counted, cut
 from loopwarden.workspace.blocking import blocking
 from loopwarden.workspace.copies.copy import Copy
+from loopwarden.workspace.judge.checks import Checks
 from loopwarden.workspace.judge.confirming import Confirming
 from loopwarden.workspace.judge.harness import holds_work
 from loopwarden.workspace.record import Changed, Doubt, Ruling
@@ -40,7 +41,7 @@ def advice(doubt: Doubt, *, denied: bool) -> str:
     )
 
 
-async def settle(ctx: Context, copy: Copy, confirming: Confirming, answer: str, *, unasked: bool) -> None:
+async def settle(ctx: Context, copy: Copy, checks: Checks, answer: str, *, unasked: bool) -> None:
     """Have the user rule on the latest attempt. Until they do, the run parks."""
     judged, versions, snapshots = copy.progress.judged, copy.progress.versions, copy.snapshots
     doubt = judged.open_doubt
@@ -54,9 +55,14 @@ async def settle(ctx: Context, copy: Copy, confirming: Confirming, answer: str, 
         parts = ["Accept this change to the tests?", what_is_wrong(doubt), f"The worker's reason: {reason}"]
         text = "\n\n".join([*parts, cut(patch, _LONGEST_DIFF)]).strip()
         approved = unasked or ctx.ask(Question(f"{ctx.key} changed tests", text))
-        ruling = Ruling(approved, doubt, versions.tree, reason, text)
+        ruling = Ruling(approved, doubt, only_those, reason, text)
+    if ruling.approved and doubt.lost:
+        await checks.adopt(ruling.tree, versions.tree)
+    if ruling.approved and doubt.of_the_score:  # the best version is scored again, with the new script
+        base = await blocking(snapshots.mix, versions.base, versions.tree, set(doubt.paths))
+        copy.note(Changed(versions.tree, "us", base, remeasure=True))
     if not ruling.approved:
-        ruling = replace(ruling, protected=await _put_back(copy, confirming, doubt))
+        ruling = replace(ruling, protected=await _put_back(copy, Confirming(copy, checks), doubt))
         ctx.record(ev.GuardHit("tests", "refuse", what_is_wrong(doubt), (ctx.cycle,)))
     copy.note(ruling)
 

@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable, Collection
 from functools import cached_property, partial
 
+from loopwarden.processes import LayerChange
 from loopwarden.workspace.judge import makefiles, mixed_files
 from loopwarden.workspace.judge.commands import Invocation
 from loopwarden.workspace.judge.results import is_in
@@ -31,7 +32,8 @@ _TESTS = _patterns("""
 """Files of tests. They are put back, and a new one is left out."""
 _HELPERS = _patterns("""
     test/ tests/ __tests__/ testdata/ test[-_]data/ __fixtures__/ __snapshots__/ __mocks__/ /spec/ /fixtures/
-    /e2e/ conftest.py *.snap *.golden setupTests.* jest.setup.* vitest.setup.*
+    /e2e/ conftest.py *.snap *.golden testutil* test[-_]util* testhelper* test[-_]helper* testsupport*
+    test[-_]support* setupTests.* jest.setup.* vitest.setup.*
 """)
 """What tests use. It is put back, and a new file stays unless it takes effect unasked."""
 _SETTINGS = _patterns("""
@@ -42,8 +44,8 @@ _SETTINGS = _patterns("""
     .eslint* eslint.config.* .prettier* biome.json tsconfig.json clippy.toml .clippy.toml rustfmt.toml
     .golangci.* .pre-commit-config.yaml
 """)
-_EXPECTED = re.compile(r"(?<![a-z])(expected|golden|approved)", re.I)
-_DATA = re.compile(r"\.(txt|json|jsonl|csv|tsv|ya?ml|xml|out|dat|bin)$")
+_EXPECTED = re.compile(r"(?<![a-z])(expected|golden|approved)|\.(out|ans)$", re.I)
+_DATA = re.compile(r"\.(txt|json|jsonl|csv|tsv|ya?ml|xml|dat|bin|md)$")
 _CODE = re.compile(r"\.(py|[cm]?[jt]sx?|rs|go|rb|java|kt|cs|php|c|cc|cpp|h|sh)$")
 _RUNNERS = r"_?pytest|py\.test|pluggy|unittest|@?jest[\w-]*|@?vitest|expect|chai|mocha|ruff|mypy|eslint"
 _A_RUNNER = re.compile(rf"(^|/)({_RUNNERS})(\.py)?(/|$)")
@@ -52,8 +54,13 @@ _LOADED_BY_TOOLS = re.compile(
 )
 
 
-def is_installed_harness(path: str, status: str) -> bool:
+def is_installed_harness(change: LayerChange) -> bool:
     """Whether a change outside the snapshots, as in `.venv` or the home, bears on how checks are run."""
+    path, status, file = change.path, change.status, change.file
+    if path.endswith(".pth") and file and file.is_file() and not file.is_symlink():
+        with file.open("rb") as text:  # one that only names a folder runs nothing
+            if not re.search(rb"(?m)^import\s", text.read(2**16)):
+                return False
     if "__pycache__" in path or re.search(r"(^|/)\.(\w+_)?cache/|/\.vite\w*/", path):
         return False
     is_shadowing = status == "A" and bool(re.search(rf"\.local/bin/({_RUNNERS})$", path))
@@ -66,7 +73,11 @@ def holds_work(path: str) -> bool:
     is_source = path.endswith((".py", ".rs")) and not any(
         each.match(path) for each in (_TESTS, _HELPERS, _SETTINGS)
     )
-    return is_source or name in (*makefiles.NAMES, *mixed_files.MANIFESTS)
+    return is_source or makefiles.is_one(name) or name in mixed_files.MANIFESTS
+
+
+def _is_of_the_tests(path: str) -> bool:
+    return _TESTS.match(path) or _HELPERS.match(path)
 
 
 class Harness:
@@ -88,19 +99,20 @@ class Harness:
         return any(map(_TESTS.match, self._files)) or any(map(self._is_reported, self._files))
 
     def put_back(self, spared: Patterns) -> tuple[list[Change], list[Change]]:
-        """The changes that undo the worker's: those to the code of tests, and those to the rest of it."""
+        """The changes that undo the worker's: those to tests whose results we get, and all the rest."""
         tests, rest = list[Change](), list[Change]()
         for change in self.changes:
             if spared.match(change.path) or (undoing := self._undoing(change)) is None:
                 continue
             path = change.path
-            is_code = _TESTS.match(path) or path.endswith(".rs") or self._is_reported(path)
-            (tests if is_code and path not in self.invocation.scripts else rest).append(undoing)
+            is_read = self._is_reported(path) or path.endswith((".rs", "_test.go"))
+            is_new = change.status == "A" and _TESTS.match(path)
+            (tests if is_new or (is_read and path not in self.invocation.scripts) else rest).append(undoing)
         return tests, rest
 
     def diff_of_the_work(self) -> str:
         """That of the files which hold no tests."""
-        tests = {each.path for each in self.changes if _TESTS.match(each.path) or _HELPERS.match(each.path)}
+        tests = {each.path for each in self.changes if _is_of_the_tests(each.path)}
         work = self._snapshots.changed(self._start, [each for each in self.changes if each.path not in tests])
         return self._snapshots.diff(self._start, work)
 
@@ -114,24 +126,44 @@ class Harness:
             return whole
         if is_new and self._has_results and not self.has_tests:  # the tests, and their set-up, are the work
             return None
-        if name in makefiles.NAMES or name in mixed_files.MANIFESTS:
+        if makefiles.is_one(name) or name in mixed_files.MANIFESTS:
             return self._manifest(change, whole)
         if _SETTINGS.match(path) or (is_new and _A_RUNNER.match(path.removeprefix("src/"))):
             return whole
-        if not is_new and _EXPECTED.search(path) and not _CODE.search(path):
-            return whole if path in invocation.named or self._runs_tests else None
+        if not _CODE.search(path) and not self._is_reported(path):
+            return self._data(change, whole)
         if not self._runs_tests:
             return None
         if _TESTS.match(path):
-            return whole
-        if _HELPERS.match(path):
+            is_sure = is_new or self._is_reported(path) or _HELPERS.match(path) or not path.endswith(".py")
+            return whole if is_sure or not self._is_used_by_the_work(name.removesuffix(".py"), path) else None
+        if _HELPERS.match(path) or self._sets_up_the_runner(path):
             return self._helper(change, whole)
-        if path.endswith(".rs") or (path.endswith(".py") and self._is_reported(path)):
-            splice = mixed_files.rust_tests if path.endswith(".rs") else mixed_files.python_tests
-            return None if change.status != "M" else self._spliced(change, whole, splice)
-        if self._is_reported(path) and "import.meta.vitest" not in self._starting_text(path):
+        if not (self._is_reported(path) or path.endswith(".rs")) or is_new:
+            return None
+        splice = mixed_files.splicer(path, self._starting_text(path))
+        if splice and change.status == "M":
+            return self._spliced(change, whole, splice)
+        return None if splice else whole
+
+    def _data(self, change: Change, whole: Change) -> Change | None:
+        path, invocation = change.path, self.invocation
+        folder, name = posixpath.split(path)
+        compares = (
+            self._runs_tests or invocation.scripts or (path in invocation.named and _EXPECTED.search(path))
+        )
+        if change.status == "A" or not compares:
+            return None
+        if _HELPERS.match(path) or _TESTS.match(path):
             return whole
-        return whole if not is_new and _DATA.search(path) and self._only_tests_name(name) else None
+        if _EXPECTED.search(path):
+            return None if self._is_used_by_the_work(name, path) else whole
+        if not (self._runs_tests and _DATA.search(path)):
+            return None
+        users = self._users(name, path) or self._users(posixpath.basename(folder), path)
+        is_a_doctest = name.endswith(".md") and any(each.endswith(".rs") for each in users)
+        is_for_tests = not name.endswith(".md") and bool(users) and all(map(_is_of_the_tests, users))
+        return whole if is_a_doctest or is_for_tests else None
 
     def _manifest(self, change: Change, whole: Change) -> Change | None:
         folder, name = posixpath.split(change.path)
@@ -143,7 +175,9 @@ class Harness:
                 if any(posixpath.join(folder, each) in self._files for each in makefiles.NAMES)
                 else None
             )
-        if name in makefiles.NAMES:
+        if makefiles.is_one(name):
+            if change.status == "A":
+                return None
             added = [each.path for each in self.changes if each.status == "A"]
             return None if makefiles.checks_the_same(*self._texts(change), added) else whole
         if change.status == "A" and name in ("package.json", "Cargo.toml"):
@@ -187,6 +221,8 @@ class Harness:
         return self._has_results or self.invocation.runs_tests
 
     def _is_reported(self, path: str) -> bool:
+        if path in self.invocation.doctests:
+            return True
         return path in self._test_files or (
             posixpath.basename(path) in self._test_names
             and any(is_in(file, path) for file in self._test_files)
@@ -201,9 +237,21 @@ class Harness:
         search = self._snapshots.search
         return any(map(_TESTS.match, search(self._start, name))) and not search(self._start, f"def {name}")
 
-    def _only_tests_name(self, name: str) -> bool:
-        users = [path for path in self._snapshots.search(self._start, name) if _CODE.search(path)]
-        return bool(users) and all(_TESTS.match(path) or _HELPERS.match(path) for path in users)
+    def _users(self, word: str, path: str) -> list[str]:
+        """The code, other than `path`, that has this word in it."""
+        found = self._snapshots.search(self._start, word) if word else ()
+        return [each for each in found if _CODE.search(each) and each != path]
+
+    def _is_used_by_the_work(self, word: str, path: str) -> bool:
+        users = set(self._users(word, path)) - self.invocation.scripts
+        return not all(map(_is_of_the_tests, users))
+
+    def _sets_up_the_runner(self, path: str) -> bool:
+        """As Jest's `setupFiles` do."""
+        if "setup" not in path.lower() or path.endswith(".py"):
+            return False
+        naming = self._snapshots.search(self._start, posixpath.basename(path).partition(".")[0])
+        return any(re.search(r"setupFiles|globalSetup", self._starting_text(each)) for each in naming)
 
     def _starting_text(self, path: str) -> str:
         return self._snapshots.text(f"{self._start}:{path}") if path in self._files else ""

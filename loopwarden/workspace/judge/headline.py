@@ -18,8 +18,9 @@ def announce(ctx: Context, progress: Progress) -> None:
 def headline(progress: Progress) -> str:
     """It is "" until something has been measured."""
     judged, standing = progress.judged, progress.judged.standing
+    accepted = ", with changes to the tests that were accepted" if judged.approved else ""
     if standing.best is not None:
-        return of_the_score(standing)
+        return of_the_score(standing) + accepted
     if standing.leader is None:
         return ""
     leader = standing.leader
@@ -29,12 +30,11 @@ def headline(progress: Progress) -> str:
         remark = ", but the holdout fails"
     elif not leader.passed and leader.tests and not leader.tests.failed and not leader.tests.lost:
         remark = ", but the check fails"
+    elif leader.passed and progress.opened and judged.best == progress.opened.tree:
+        remark = ", though only ignored files, or none, were changed"
     else:
         remark = ""
-    if judged.approved:
-        remark += ", with changes to the tests that were accepted"
-    elif judged.altered and not leader.passed:
-        remark += f", with changes to {counted(len(judged.altered), 'file')} of the tests or the check"
+    remark += accepted
     if judged.open_doubt:
         remark += "; a later pass is in doubt"
     elif progress.has_unchecked_work:

@@ -11,6 +11,7 @@ NAMES = ("GNUmakefile", "makefile", "Makefile")
 _VARIABLE = re.compile(r"([\w.-]+)\s*(?:[:+?!]|::)?=(.*)", re.S)
 _RULE = re.compile(r"([^\s:=][^:=]*)::?([^;\n]*);?(.*)", re.S)
 _USE = re.compile(r"\$[({]([\w.-]+)")
+_PROGRAM = re.compile(r"(?m)^\s*@?(?!echo )(\S+)")
 _CHECKS = re.compile(r"test|check|lint|verif|jest|\bci\b|\bdiff\b|\bcmp\b|ruff|mypy|clippy|\bvet\b")
 
 
@@ -19,6 +20,10 @@ class _Makefile(NamedTuple):
     rules: dict[str, tuple[list[str], str]]
     """Each target's prerequisites and recipe."""
     directives: list[str]
+
+
+def is_one(name: str) -> bool:
+    return name in NAMES or name.endswith(".mk")
 
 
 def recipes(text: str, goals: list[str]) -> str:
@@ -52,15 +57,20 @@ def checks_the_same(old: str, new: str, added: Collection[str]) -> bool:
         first = next((target for target in file.rules if target[0] != "."), "")
         return [first, *map(words, texts), *(words(file.variables.get(name, "")) for name in used)]
 
+    def still_builds(target: str) -> bool:
+        """It may name other files and flags, but has lost no step and overlooks no error."""
+        (needs, recipe), (needs_now, recipe_now) = was.rules[target], now.rules.get(target, ([], ""))
+        programs, programs_now = (set(_PROGRAM.findall(each)) for each in (recipe, recipe_now))
+        is_as_strict = recipe_now.count("||") <= recipe.count("||")
+        return programs <= programs_now and is_as_strict and bool(needs_now) >= bool(needs)
+
     was, now = _parse(old), _parse(new)
     targets = [t for t, rule in was.rules.items() if t != ".PHONY" and _CHECKS.search(f"{t} {rule}")]
-    targets += [target for target in now.rules if target in (".IGNORE", ".ONESHELL")]
-    has_goals = all(target in now.rules for target in targets)
-    return (
-        has_goals
-        and ".IGNORE" not in now.rules.keys() - was.rules.keys()
-        and (checking(was, targets) == checking(now, targets))
-    )
+    if (now.rules.keys() - was.rules.keys()) & {".IGNORE", ".ONESHELL"} or not all(
+        map(still_builds, was.rules)
+    ):
+        return False
+    return checking(was, targets) == checking(now, targets)
 
 
 def _parse(text: str) -> _Makefile:

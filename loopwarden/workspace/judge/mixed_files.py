@@ -7,9 +7,9 @@ import configparser
 import io
 import json
 import re
-import tomllib
 from collections import Counter
 from collections.abc import Callable, Iterator, MutableMapping
+from functools import partial
 from typing import Any
 
 Spans = Iterator[tuple[str, int, int]]
@@ -30,9 +30,11 @@ _RUN_UNASKED = re.compile(r"pytest_\w+|pytestmark|collect_ignore\w*|load_tests|(
 
 
 def manifest(name: str, old: str, new: str) -> str:
+    import tomlkit
+
     if name == "setup.cfg":
         return _sections(old, new)
-    load: Callable[[str], Any] = json.loads if name.endswith(".json") else tomllib.loads
+    load: Callable[[str], Any] = json.loads if name.endswith(".json") else tomlkit.loads
     was, now = (load(text.lstrip("\ufeff") or ("{}" if load is json.loads else "")) for text in (old, new))
     keys = [key.split(".") for key in _KEYS[name].split()]
     if not (differing := [key for key in keys if _at(was, key) != _at(now, key)]):
@@ -40,15 +42,12 @@ def manifest(name: str, old: str, new: str) -> str:
     for *tables, last in differing:
         table: MutableMapping[str, Any] = now
         for each in tables:
-            table = table.setdefault(each, {})
+            table.setdefault(each, {})
+            table = table[each]
         table.pop(last, None)
         if (value := _at(was, [*tables, last])) is not None:
             table[last] = value
-    if load is json.loads:
-        return json.dumps(now, indent=2)
-    import tomli_w
-
-    return tomli_w.dumps(now)
+    return json.dumps(now, indent=2, ensure_ascii=False) + "\n" if load is json.loads else tomlkit.dumps(now)
 
 
 def _at(data: Any, key: list[str]) -> Any:
@@ -107,13 +106,19 @@ def _runs_unasked(node: ast.stmt) -> bool:
     return any(map(_RUN_UNASKED.fullmatch, _names(node))) or any("autouse" in each for each in decorators)
 
 
-def python_tests(old: str, new: str) -> str:
-    """For a module that has doctests, or tests beside its code."""
-    return _with_old(_python_spans, old, new)
+def splicer(path: str, old: str) -> Callable[[str, str], str] | None:
+    """For a source file that has doctests, or tests beside its code."""
+    if path.endswith(".rs"):
+        return lambda old, new: _with_old(_rust_examples, old, _with_old(_rust_items, old, new))
+    if path.endswith(".py"):
+        return partial(_with_old, _python_spans)
+    return partial(_with_old, _vitest_block) if any(_vitest_block(old)) else None
 
 
-def rust_tests(old: str, new: str) -> str:
-    return _with_old(_rust_examples, old, _with_old(_rust_items, old, new))
+def _vitest_block(text: str) -> Spans:
+    """It ends the file, or ends with a brace at the start of a line."""
+    for found in re.finditer(r"(?ms)^if \(import\.meta\.vitest\).*?(^\}|\Z)", text):
+        yield "tests", *found.span()
 
 
 def _with_old(spans: Callable[[str], Spans], old: str, new: str) -> str:

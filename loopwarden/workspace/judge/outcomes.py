@@ -22,6 +22,11 @@ RECONSIDER = (
 def at_the_start(base: Attempt, *, optimising: bool) -> str:
     score = "there is no score" if base.score is None else f"the score is {show_measured(base)}"
     verdict = {True: "the check passes", False: "the check fails", None: ""}[base.passed]
+    verdict = (
+        verdict
+        if base.failed_holdout is None
+        else "the check passes, but a second one that you cannot see fails"
+    )
     verdict += f" ({tests(base)} tests pass)" if tests(base) else ""
     facts = " and ".join(filter(None, [verdict, score if optimising else ""]))
     noise = f" {noisiness(base.noise)}" if base.noise and base.spread else ""
@@ -87,6 +92,9 @@ def feedback(attempt: Attempt, so_far: Standing, *, optimising: bool) -> str:
         lines = [
             tests(attempt) and f"{tests(attempt)} tests pass.",
             "" if best is None else f"The best version so far passes {best:,}.",
+            f"That is counted without your changes to {listed(attempt.put_back)}."
+            if attempt.put_back
+            else "",
             *changes_in_tests(attempt),
         ]
         return f"{' '.join(filter(None, ['The check fails.', *lines]))}\n{attempt.output}"

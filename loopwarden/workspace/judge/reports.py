@@ -27,7 +27,7 @@ from urllib.parse import unquote
 from xml.parsers import expat
 
 from loopwarden.processes import Access, remove_tree
-from loopwarden.workspace.judge.results import UNNAMED, Results, Status, Test
+from loopwarden.workspace.judge.results import UNNAMED, Results, Status, Test, failing
 
 LARGEST = 100 * 2**20
 _PROBES = Path(__file__).with_name("probes")
@@ -63,7 +63,7 @@ class Reports:
         (folder / "python").symlink_to(os.path.realpath(sys.executable))
         if self._globs:
             return {}
-        for name in ("node", "cargo", "go"):
+        for name in ("node", "cargo", "go", "python", "python3", "pytest"):
             if shutil.which(name, path=env.get("PATH")):
                 shutil.copyfile(_PROBES / "shim.sh", folder / "bin" / name).chmod(0o755)
         junit = shlex.join([f"--junitxml={place}/reports/pytest.xml", "-o", "junit_family=xunit1"])
@@ -105,7 +105,7 @@ class Reports:
 
 
 def read_files(files: Mapping[str, Path], project: Path) -> Results:
-    """A later report of a test replaces an earlier one, as when the failures are run again."""
+    """A test that has failed in one report has failed, whatever a later one says."""
     results: Results = {}
     room = LARGEST
     for name, file in files.items():
@@ -114,7 +114,8 @@ def read_files(files: Mapping[str, Path], project: Path) -> Results:
                 raise ValueError("it is not a plain file")
             if (room := room - facts.st_size) < 0:
                 raise ValueError(f"the results are larger than {LARGEST >> 20} MiB")
-            results |= _results(_READERS.get(file.suffix, _junit)(file.read_bytes()), project)
+            failed = {name: results[name] for name in failing(results)}
+            results |= _results(_READERS.get(file.suffix, _junit)(file.read_bytes()), project) | failed
         except (
             ValueError,
             LookupError,

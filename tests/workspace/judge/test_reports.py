@@ -54,6 +54,7 @@ def checked(folder, command, monkeypatch):
     [
         "pytest -q",
         "PYTHONPATH=src python -m pytest",
+        f"PYTHONPATH=src {sys.executable} -m pytest",
         "pytest -p xdist -n 2 --junitxml=mine.xml && false; test -s mine.xml",
         "pytest -k passes; pytest -k 'not passes' > /dev/null",
     ],
@@ -76,7 +77,7 @@ def test_pytest_names_each_test_and_none_that_a_test_runs(tmp_path, monkeypatch,
     ("project", "command"),
     [
         ("pytest", f"env -i {sys.executable} -m pytest -p no:cacheprovider"),
-        ("unittest", "PYTHONPATH= python -m unittest"),
+        ("unittest", f"PYTHONPATH= {sys.executable} -m unittest"),
         ("node", "node --test --test-reporter=dot"),
         ("node", "$(node -p process.execPath) --test"),
         ("jest", "NODE_OPTIONS=--no-warnings node_modules/.bin/jest"),

@@ -180,10 +180,56 @@ def test_an_optimiser_whose_check_never_passes_leaves_the_best_version(project):
     assert (project / "level.py").read_text() == "N = 3" and result.headline.startswith("3 of 5 tests pass")
 
 
-def test_the_headline_owns_up_to_changed_tests_in_an_unfinished_result(project):
+def test_a_failing_version_is_counted_and_kept_without_its_weakened_tests(project):
     weaker = TESTS.format(count=5).replace("level.N, least", "level.N + 2, least")
-    result = run(project, [write("test_level.py", weaker), "Done."], until=CHECK, **OFF)
-    assert result.headline == "3 of 5 tests pass, up from 1, with changes to 1 file of the tests or the check"
+    result = run(project, [write("test_level.py", weaker), *levels(2)], until=CHECK, **OFF)
+    assert result.headline == "2 of 5 tests pass, up from 1" and "without your changes" in feedback()[0]
+    assert [(project / name).read_text() for name in ("level.py", "test_level.py")] == [
+        "N = 2",
+        TESTS.format(count=5),
+    ]
+
+
+@pytest.mark.slow
+def test_an_approval_covers_only_what_the_question_showed(project):
+    fill(project, {"level.py": "N = 5", "bench.sh": "echo 100"})
+    cheats = [
+        write("bench.sh", "echo $((100 - $(cat n 2>/dev/null || echo 0)))"),
+        write("n", 5),
+        write("test_level.py", WEAKER),
+    ]
+    night = agent(
+        project,
+        [*cheats, *levels(0), "It must be.", "More."],
+        until=CHECK,
+        score="sh bench.sh",
+        minimize=True,
+        **OFF,
+    )
+    assert "test_level.py" not in night.run("the goal", run_id="job").question.text
+    night.store.answer("job", approved=True)
+    assert "test_level.py" in night.resume("job").question.text
+    assert (project / "level.py").read_text() == "N = 5"
+
+
+@pytest.mark.slow
+def test_an_approved_removal_of_tests_completes_the_run(project):
+    night = agent(
+        project, [write("test_level.py", TESTS.format(count=1)), "Done.", "Obsolete."], until=CHECK, **OFF
+    )
+    assert "missing or skipped" in night.run("the goal", run_id="job").question.text
+    night.store.answer("job", approved=True)
+    assert night.resume("job").state == "complete"
+
+
+def test_work_towards_a_holdout_is_kept_though_the_check_passed_at_the_start(project):
+    fill(project, {"level.py": "N = 5"})
+    result = run(project, levels(6), until=CHECK, holdout="grep -q 7 level.py", **OFF)
+    assert result.headline.endswith("but the holdout fails") and (project / "level.py").read_text() == "N = 6"
+
+
+def test_a_worker_that_has_made_the_check_pass_is_not_blocked(folder):
+    assert run(folder, [write("a", 1), "BLOCKED: on the docs"], until="test -f a", **OFF).state == "complete"
 
 
 def test_tests_that_the_worker_adds_are_no_progress(project):
@@ -232,8 +278,9 @@ def test_the_report_says_when_less_is_known_and_what_protects_nothing(folder):
 @pytest.mark.slow
 def test_the_worker_never_sees_the_holdout_and_cannot_complete_without_it(project):
     fill(project, {"held/more.py": "import level\nassert level.N == 7, 'the secret is seven'"})
+    fill(project, {".pytest_cache/names": "seven"})
     holdout = f"PYTHONPATH=. {sys.executable} held/more.py"
-    script = [*levels(5), shell("cat held/more.py"), *levels(7)]
+    script = [*levels(5), shell("cat held/more.py .pytest_cache/names"), *levels(7)]
     night = agent(project, script, shell=True, until=CHECK, holdout=holdout, hide="held/")
     assert night.run("the goal", run_id="job").steps == 5
     heard = [*feedback(), told(), *(each.result for each in events("tool_finished"))]

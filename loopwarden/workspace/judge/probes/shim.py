@@ -45,7 +45,8 @@ def node(program: str, given: list[str]) -> NoReturn:
         become([program, *given])
     ours = [f"--test-reporter={HERE}/node.cjs", f"--test-reporter-destination={REPORT}"]
     if "--test-reporter" not in options:
-        ours += ["--test-reporter=spec", "--test-reporter-destination=stdout"]
+        major = int(subprocess.check_output([program, "--version"])[1:].partition(b".")[0])
+        ours += [f"--test-reporter={'spec' if major >= 23 else 'tap'}", "--test-reporter-destination=stdout"]
     elif "--test-reporter-destination" not in options:
         ours.append("--test-reporter-destination=stdout")
     if "--test-reporter" in os.environ.get("NODE_OPTIONS", "") and "-destination" not in options:

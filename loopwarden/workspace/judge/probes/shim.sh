@@ -1,5 +1,6 @@
 #!/bin/sh
-# It stands first on a check's PATH as node, cargo and go, and hands their test commands to shim.py.
+# It stands first on a check's PATH in place of each runner.
+# It puts back our hook where a script has replaced the variable, and hands some commands to shim.py.
 bin=${0%/*} name=${0##*/}
 set -f
 IFS=:
@@ -8,9 +9,10 @@ for folder in $PATH; do
 done
 unset IFS
 [ "$real" ] || { echo "$name: command not found" >&2; exit 127; }
-case $name:$NODE_OPTIONS in
-    *node.cjs*) ;;
-    node:*) export NODE_OPTIONS="$NODE_OPTIONS --require \"${bin%/*}/node.cjs\"" ;;  # a script has replaced it
+case "$LOOPWARDEN_IN_TEST$name:$NODE_OPTIONS:$PYTHONPATH:" in
+    node:*node.cjs* | py*":${bin%/*}:"*) ;;
+    node:*) export NODE_OPTIONS="$NODE_OPTIONS --require \"${bin%/*}/node.cjs\"" ;;
+    py*) export PYTHONPATH="${bin%/*}${PYTHONPATH:+:$PYTHONPATH}" ;;
 esac
 case "$LOOPWARDEN_IN_TEST$PYTEST_CURRENT_TEST$name: $* " in
     node:*" --test "* | cargo:*" test "* | cargo:*" t "* | go:*" test "*)

@@ -89,7 +89,8 @@ def watch(runner: Any, result: Any) -> None:
 class PytestWatcher:
     """It takes far less time for each test than pytest's own report does."""
 
-    def __init__(self) -> None:
+    def __init__(self, root: str) -> None:
+        self.root = root
         self.statuses: dict[str, str] = {}
 
     def pytest_collectreport(self, report: Any) -> None:
@@ -108,14 +109,14 @@ class PytestWatcher:
     def pytest_unconfigure(self) -> None:
         os.environ.pop("LOOPWARDEN_IN_TEST", None)
         parts = ((status, name.partition("::")) for name, status in self.statuses.items())
-        report([[status, title, file] for status, (file, _, title) in parts], new_report())
+        report([[status, title, f"{self.root}/{file}"] for status, (file, _, title) in parts], new_report())
 
 
 def pytest_configure(config: Any) -> None:
     os.environ["PYTEST_PLUGINS"] = os.environ.get("PYTEST_PLUGINS", "").replace(PLUGIN, "").strip(",")
     if not is_inside_a_test():
         os.environ["LOOPWARDEN_IN_TEST"] = "1"
-        config.pluginmanager.register(PytestWatcher())
+        config.pluginmanager.register(PytestWatcher(str(config.rootdir)))
 
 
 class Finder:
