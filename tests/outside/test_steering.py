@@ -116,7 +116,7 @@ def test_a_resume_can_change_the_model_for_good_but_not_the_job(folder):
 def test_a_conversation_that_cannot_be_resumed_is_begun_again(folder, home):
     with Provider([dear("touch made"), "Made."], price=(0, 100)) as server:
         agent = parked(server, folder)
-        [conversation] = home.glob("copies/*/layers/home/*-*-*-*-*")
+        [conversation] = home.glob("copies/*/program/*-*-*-*-*")
         conversation.unlink()
         agent.approve(RUN, budget=1)
         assert agent.resume(RUN).stop_reason is Reason.COMPLETED
