@@ -297,7 +297,7 @@ def test_a_new_file_that_the_run_stops_ignoring_is_part_of_the_work(folder, bubb
     change = "echo '*.log' > .gitignore; mkdir lib; echo one | tee lib/code.py lib/a.log app.db"
     job = agent(folder, [shell(change), pause, write("lib/code.py", "two"), "."], shell=True, branch=branch)
     job.run("the goal", run_id="job")
-    assert "not handed over: app.db, lib." in job.resume("job").handover
+    assert "not handed over: app.db, lib/a.log." in job.resume("job").handover
     name = branch or commit(job.store, "job")
     assert git(folder, "ls-tree", "-r", "--name-only", name).split() == [".gitignore", "lib/code.py"]
     assert git(folder, "show", f"{name}:lib/code.py") == "two"
