@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from loopwarden.controller import Context, Wait
 from loopwarden.journal import Reason
+from loopwarden.journal import events as ev
 from loopwarden.log import log
 from loopwarden.settings import Settings
 from loopwarden.text import cut
@@ -35,7 +36,7 @@ class WorkSoFar:
 
     def __init__(self, ctx: Context, copy: Copy, board: Board, boxes: Boxes, options: Settings) -> None:
         self._ctx, self._copy, self._board, self._boxes, self._options = ctx, copy, board, boxes, options
-        self._snapshots, self._notes = copy.snapshots, asyncio.Lock()
+        self._snapshots, self._notes, self.list_path = copy.snapshots, asyncio.Lock(), boxes.path
 
     @property
     def tree(self) -> str:
@@ -157,6 +158,7 @@ class WorkSoFar:
 
     def end(self, note: Ended) -> None:
         self._ctx.record(noted(note))
+        self._ctx.record(ev.Headline(self._board.headline))
         title = self._board.cards[note.key].task.title
         facts = {"status": note.status, "task": title, "why": note.why}
         log(logging.INFO, "task_ended", **{name: str(fact) for name, fact in facts.items() if fact})
