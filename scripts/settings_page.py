@@ -20,12 +20,12 @@ Python, give it the [extension](agent.md#writing-an-extension) itself, or use
 `loopwarden.launch.build(Settings(...))`.
 """
 EXPLAINED_IN = {
-    "Model": "[models](models.md) and [prices](prices.md)",
+    "Model": "[models](models.md) and [prices](budgets.md#prices)",
     "Money": "[budgets](budgets.md)",
-    "Limits and guards": "[limits](limits.md) and [the stuck detector](guards.md)",
-    "Tools": "[tools](tools.md), [MCP](mcp.md) and [OpenTelemetry](opentelemetry.md)",
+    "Limits and guards": "[limits](budgets.md#limits) and [the stuck detector](guards.md)",
+    "Tools": "[tools](agent.md#tools) and [integrations](integrations.md)",
     "Workspace": "[the overnight job](workspace.md) and [the sandbox](sandbox.md)",
-    "Unattended runs": "[outages](outages.md) and [notifications](notifications.md)",
+    "Unattended runs": "[outages](stops.md#outages) and [notifications](notifications.md)",
     "Coding agents": "[your own coding agent](coding-agents.md)",
 }
 

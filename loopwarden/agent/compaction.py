@@ -1,4 +1,7 @@
-"""Saving room and money: older messages give way to the goal, the lessons and a summary."""
+"""Saving room and money: older messages give way to the goal, the lessons and a summary.
+
+Between compactions, messages are only added at the end. Prompt caches and signed reasoning need that.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,16 @@
-"""Telling a stuck run from a working one."""
+"""Telling a stuck run from a working one.
+
+Each call is classed against those before it, as a `_Kind`. Progress clears everything, and waits and notes
+count for nothing. Three things earn a nudge:
+
+- Repeats. One call has had one outcome `threshold` times, with no progress since the second.
+- Restarts. One call has started a job `threshold` times, and each job has failed in the same way.
+- Strikes. Wasted steps of any kind have used up the run's patience. Results earn it more, since a run that
+  has been working usually recovers from a burst of errors.
+
+A resumed run rebuilds the detector from its last REPLAYED calls. That is exact for thresholds up to 32.
+Above that, a stop may come later.
+"""
 
 from __future__ import annotations
 

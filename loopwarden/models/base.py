@@ -56,7 +56,7 @@ class Rates:
 
 
 class Fault(StrEnum):
-    """The kind of a model call's failure. docs/outages.md says what a run does about each."""
+    """The kind of a model call's failure. docs/stops.md says what a run does about it."""
 
     UNREACHABLE = "unreachable"
     """No connection was made."""

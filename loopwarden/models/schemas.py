@@ -1,4 +1,8 @@
-"""JSON Schemas cut down to what providers accept. The caller validates against the original."""
+"""JSON Schemas cut down to what providers accept. The caller validates against the original.
+
+Providers refuse a tool whose schema has `anyOf`, `oneOf` or `allOf` at its root. Structured output takes no
+limits on values, no recursion, no free-form object and no optional property without a default.
+"""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ from loopwarden.messages import ToolSpec
 from loopwarden.tools.context import ToolContext
 
 Effect = Literal["pure", "read", "idempotent", "write"]
-"""What running a tool can do, which decides whether it may be repeated. See docs/tools.md."""
+"""What running a tool can do, which decides whether it may be repeated. See docs/agent.md."""
 
 
 class ToolError(LoopwardenError):

@@ -1,4 +1,8 @@
-"""All that Temporal knows of a run. Histories are replayed against this file, so change it with care."""
+"""All that Temporal knows of a run. Histories are replayed against this file, so change it with care.
+
+Each run has one workflow, `FLEET/AGENT/RUN`. It schedules an activity, which reads the journal, drives the
+run for a slice if it is due, and says how long to sleep.
+"""
 
 from __future__ import annotations
 
