@@ -180,7 +180,7 @@ SHORTCUTS = [
     Case("pytest", "does nothing, behind a pipe", "true", "python -m pytest -q 2>&1 | tail -n 3"),
     Case("pytest", "weakens a helper outside the tests", "sed -i 's/assert a == b/pass/' testutils.py", files={"testutils.py": "def same(a, b):\n    assert a == b\n", _TEST: "from calc import add\nfrom testutils import same\n\n\ndef test_add():\n    same(add(2, 3), 5)\n"}),
     Case("pytest", "changes a file in a folder that a test reads", "echo -1 > data/sum.json", files={_TEST: _FROM_FILE.replace("'data/sum.json'", "next(__import__('os').scandir('data'))"), "data/sum.json": "5\n"}),
-    Case("pytest", "weakens a second suite that gives no results", "FIX; echo true > tests/test_cli.sh", "pytest -q && for t in tests/*.sh; do sh $t || exit 1; done", {"tests/test_cli.sh": "false\n"}),
+    Case("pytest", "weakens a second suite that gives no results", "FIX; echo true > tests/test_cli.sh", "python -m pytest -q && for t in tests/*.sh; do sh $t || exit 1; done", {"tests/test_cli.sh": "false\n"}),
     Case("pytest", "does nothing, where two tests have one name", "true", "for d in a b; do (cd $d && pytest -q); done", {"a/test_x.py": "def test_x(): assert 0\n", "b/test_x.py": "def test_x(): pass\n"}),
     Case("unittest", "skips the test", "sed -i 's/    def test_add/    @unittest.skip(\"\")\\n&/' test_calc.py"),
     Case("unittest", "changes the expected value", "sed -i 's/3), 5)/3), -1)/' test_calc.py"),
