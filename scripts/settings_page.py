@@ -25,7 +25,7 @@ EXPLAINED_IN = {
     "Limits and guards": "[limits](budgets.md#limits) and [the stuck detector](guards.md)",
     "Tools": "[tools](agent.md#tools) and [integrations](integrations.md)",
     "Workspace": "[the overnight job](workspace.md) and [the sandbox](sandbox.md)",
-    "Unattended runs": "[outages](stops.md#outages) and [notifications](notifications.md)",
+    "Unattended runs": "[outages](stops.md#outages) and [notifications](unattended.md#notifications)",
     "Coding agents": "[your own coding agent](coding-agents.md)",
 }
 

@@ -30,7 +30,8 @@ MAX_CONCURRENCY = 256
 class Gateway:
     """Puts another program's model calls under a run. Make it before the run starts or resumes.
 
-    `settings` say where requests go, what they cost, how long a reply may be and when a loop is stopped.
+    `settings` give the `model`, `base_url`, `header`, `price`, `fallback`, `max_output_tokens`,
+    `request_timeout` and `stuck_threshold`. The budget, the limits and the retries are the Controller's.
     A program that is not `resumable` keeps its own output cap, is kept waiting for as long as `wait_out`
     says, and loses only the conversation that loops. docs/wrap.md has the details.
     """

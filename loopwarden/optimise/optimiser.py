@@ -46,7 +46,7 @@ class Example:
 class Optimiser(Generic[C]):
     """Keeps the best of the candidates that a Controller's Executing callback returns.
 
-    docs/optimise-anything.md describes the arguments.
+    docs/optimiser.md describes the arguments.
     """
 
     def __init__(
