@@ -144,6 +144,20 @@ def test_each_retry_has_its_own_hold_and_a_refusal_costs_nothing():
     assert 8192 * 2 <= result.cost_uncertain * 10**6 < 2 * 8192 * 2
 
 
+@pytest.mark.parametrize("kind", [ChatOpenAI, ChatAnthropic])
+def test_a_client_that_retries_by_itself_is_refused_where_that_could_pass_the_cap(kind):
+    def run(**options):
+        url = server.url if kind is ChatOpenAI else server.url.removesuffix("/v1")
+        model = kind(model="test", base_url=url, api_key=KEY, max_tokens=300)
+        return invoke(create_agent(model, middleware=[GuardMiddleware(**options)]))["loopwarden"]
+
+    with Provider(itertools.repeat("Found.")) as server:
+        with pytest.raises(UsageError, match="max_retries=0"):
+            run(budget=1, price=(1, 2))
+        assert server.count == 0
+        assert run(price=(1, 2))["stop_reason"] == run(budget=1, price=(0, 0))["stop_reason"] == "completed"
+
+
 def test_a_provider_that_ignores_the_cap_stops_the_run():
     with Provider([Answer(calls=[SAME], output_tokens=900, ignore_cap=True)]) as server:
         out = invoke(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 import time
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -22,7 +21,13 @@ from loopwarden.errors import UsageError
 from loopwarden.fsm import NEXT, PHASES, IllegalTransition, State
 from loopwarden.guards.runner import GuardRunner
 from loopwarden.integrations.langchain import values
-from loopwarden.integrations.langchain.request import SentHistory, capped, own_cap, tariff_for
+from loopwarden.integrations.langchain.request import (
+    SentHistory,
+    capped,
+    check_no_retries,
+    own_cap,
+    tariff_for,
+)
 from loopwarden.journal import Reason, Result
 from loopwarden.messages import ToolCall
 from loopwarden.models import Fault, ModelError, Price
@@ -90,11 +95,8 @@ class Invocation:
         most = min(filter(None, [own_cap(request), self._output_cap]), default=DEFAULTS["max_output_tokens"])
         try:
             call = self._ctx.lowlevel.model_call(tariff, self._sent.bound(request), most)
-            if self._ctx.dollar_capped and getattr(request.model, "max_retries", 0) != 0:
-                warnings.warn(
-                    f"{tariff.name} retries with no hold, so it can pass the cap; give it max_retries=0",
-                    stacklevel=1,
-                )
+            if self._ctx.dollar_capped:
+                check_no_retries(request.model, tariff)
             call.hold.__enter__()  # it is settled in another call, perhaps on another thread
         except UsageError as error:
             self.controller.interrupt(Stop(Reason.ERROR, str(error)))

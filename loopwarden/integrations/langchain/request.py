@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import warnings
 
 from langchain.agents.middleware import ModelRequest
 from langchain.agents.structured_output import ToolStrategy
@@ -10,10 +11,12 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
+from loopwarden.errors import UsageError
 from loopwarden.integrations.langchain import values
 from loopwarden.messages import ToolSpec, Usage
 from loopwarden.models import Price
 from loopwarden.models.input_bound import InputBound
+from loopwarden.models.prices import FREE
 from loopwarden.models.tariff import Tariff
 from loopwarden.models.terms import CACHE_MARKS, Terms
 from loopwarden.models.token_bounds import built_in_tool_size, request_size
@@ -32,11 +35,25 @@ _COUNTED = (
 
 def identity(model: BaseChatModel) -> tuple[str, str]:
     """The provider, by the package that the model's class is from, and the model's name."""
-    packages = (kind.__module__.partition(".")[0] for kind in type(model).__mro__)
-    package = next(name for name in packages if name.startswith("langchain_"))
+    package = next(name for name in _packages(model) if name.startswith("langchain_"))
     names = (getattr(model, field, None) for field in ("model_name", "model", "model_id"))
     provider = "langchain" if package == "langchain_core" else package.removeprefix("langchain_")
     return provider, next((name for name in names if isinstance(name, str)), type(model).__name__)
+
+
+def _packages(model: BaseChatModel) -> list[str]:
+    return [kind.__module__.partition(".")[0] for kind in type(model).__mro__]
+
+
+def check_no_retries(model: BaseChatModel, tariff: Tariff) -> None:
+    """A failed try may be billed, and one that the provider's client repeats by itself is never seen here."""
+    if getattr(model, "max_retries", 0) == 0 or tariff.rates(0) in (None, FREE.rates()):
+        return
+    message = f"{tariff.name} retries with no hold, so it can pass the cap; give it max_retries=0"
+    if {"langchain_openai", "langchain_anthropic"}.isdisjoint(_packages(model)):
+        warnings.warn(message, stacklevel=1)  # we do not know what the field means in another package
+    else:
+        raise UsageError(f"{message}, and put ModelRetryMiddleware() before GuardMiddleware")
 
 
 def tariff_for(request: ModelRequest, price: Price | None) -> Tariff:
