@@ -61,12 +61,10 @@ class Engine(ABC):
                     value = await self._invoke(handler.callback, partial(run.finish, phase, handler))
                     if run.relays:
                         await self._finish_relays()
-            except (Exception, Interrupt, BaseExceptionGroup) as error:
+            except (Exception, Interrupt, BaseExceptionGroup):
                 if run.driven:
                     await scope.finish_calls()
                     await self._finish_relays()
-                if isinstance(error, BaseExceptionGroup) and (interrupt := _first_interrupt(error)):
-                    raise interrupt from None
                 raise
         except Interrupt:
             if not handler.reentrant and not run.interrupted:  # a pause may leave its work half done
@@ -115,9 +113,3 @@ class Engine(ABC):
                     raise
         if run.state is not State.COOLDOWN:
             run.end()
-
-
-def _first_interrupt(error: BaseException) -> Any:
-    if isinstance(error, BaseExceptionGroup):
-        return next(filter(None, map(_first_interrupt, error.exceptions)), None)
-    return error if isinstance(error, Interrupt) else None

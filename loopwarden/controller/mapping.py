@@ -10,7 +10,7 @@ from loopwarden.concurrency import StillRunning, invoke
 from loopwarden.controller.identity import Description
 from loopwarden.controller.interrupts import Interrupt, Stop
 from loopwarden.controller.run import Run
-from loopwarden.controller.scope import ITEM
+from loopwarden.controller.scope import ITEM, ungrouped
 from loopwarden.guards.calls import canonical
 
 
@@ -34,8 +34,8 @@ async def side_by_side(run: Run, function: Callable[[Any], Any], items: Sequence
             while not errors and (numbered := next(waiting, None)):
                 run.check_going()
                 results[numbered[0]] = await one(numbered[1])
-        except (Exception, Interrupt, asyncio.CancelledError) as error:
-            errors.append(error)
+        except BaseException as error:
+            errors.append(ungrouped(error))
 
     workers = min(len(items), *(throttle.most for throttle in run.throttles))
     scope.fans_out = True

@@ -69,6 +69,8 @@ class Scope:
         CURRENT.reset(self._token)
         if self.function:
             OPEN.discard(self)
+        if error and (cause := ungrouped(error)) is not error:
+            raise cause from None
         # A value or an error that follows a swallowed interrupt was made without the call's result.
         if self._interrupt and isinstance(error, Exception | None) and not isinstance(error, StoreError):
             raise self._interrupt
@@ -128,7 +130,7 @@ class Scope:
         self._in_flight.add(token := object())
         try:
             return await make()
-        except (Interrupt, NotStarted) as interrupt:
+        except (Interrupt, NotStarted, StoreError) as interrupt:
             self._in_flight.discard(token)
             self.interrupted_by(interrupt)
             await self._let_others_finish()
@@ -146,6 +148,14 @@ class Scope:
         """A caller that only borrows the scope, as a tool's thread does, may be inside one of its calls."""
         if CURRENT.get() is self:
             await self.finish_calls()
+
+
+def ungrouped(error: BaseException) -> BaseException:
+    """The stop or else the wait that a task group has wrapped, as frameworks do. Otherwise `error`."""
+    if isinstance(error, BaseExceptionGroup):
+        inside = [ungrouped(each) for each in error.exceptions]
+        return next((each for kind in (Stop, Interrupt) for each in inside if isinstance(each, kind)), error)
+    return error
 
 
 @contextlib.contextmanager

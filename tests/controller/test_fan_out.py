@@ -297,3 +297,35 @@ def test_a_hold_can_await_another_that_a_sibling_task_takes(inner, monkeypatch):
             hold.release()
 
     assert once(plan, budget=1).run().state is State.COMPLETE
+
+
+async def in_a_task_group(function):
+    """As a framework runs its tools."""
+
+    async def task():
+        return function()
+
+    async with asyncio.TaskGroup() as group:
+        started = group.create_task(task())
+    return started.result()
+
+
+def test_a_question_from_a_task_group_inside_a_map_is_not_lost():
+    def plan(ctx):
+        return ctx.map(lambda n: asyncio.run(in_a_task_group(lambda: ctx.ask("Go on?") and n)), [1, 2])
+
+    controller = once(plan)
+    assert controller.run().parked
+    controller.approve()
+    assert (controller.run().state, controller.context.plan) == (State.COMPLETE, [1, 2])
+
+
+def test_a_question_from_a_task_group_inside_a_tool_does_not_charge_its_price_twice():
+    @tool(price="0.1", effect="read")
+    async def consult() -> bool:
+        return await in_a_task_group(lambda: controller.context.ask("Go on?"))
+
+    controller = once(lambda ctx: ctx.run_tool(consult), budget=1)
+    assert controller.run().parked
+    controller.approve()
+    assert (controller.run().cost, controller.context.plan) == (Decimal("0.1"), True)
