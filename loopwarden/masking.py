@@ -15,7 +15,7 @@ MASK = "[hidden]"
 VARIABLE = re.compile(r"\$\{(\w+)\}")
 """How a secret is named rather than given."""
 
-_SHORTEST_KEY = 12  # a placeholder key such as "none" would blank ordinary words
+SHORTEST_KEY = 12  # a placeholder key such as "none" would blank ordinary words
 _SECRET_NAME = r"[\w-]*(?:key|token|secret|passw|auth|credential|cookie)[\w-]*"
 # In each pattern, the one group is the secret.
 _IN_URL = [
@@ -30,7 +30,7 @@ _WHOLE = [re.compile("(.+)", re.DOTALL)]
 def keys_in(variables: Iterable[str]) -> list[str]:
     """The secrets that these environment variables hold."""
     values = (os.environ.get(name, "").strip() for name in variables)
-    return [value for value in values if len(value) >= _SHORTEST_KEY]
+    return [value for value in values if len(value) >= SHORTEST_KEY]
 
 
 def blanked(value: T, secrets: Sequence[str], mask: str = "[API key]", inside: tuple[int, ...] = ()) -> T:

@@ -130,9 +130,7 @@ async def _reply(run: Run, model: Model, request: Request, shown: str, whole: in
         scope.check_going()
         run.check_going()
         if not recorded:
-            run.recorder.record(
-                ev.Asked(key, *(cut(text, LONGEST_RECORDED) for text in (shown, request.system)))
-            )
+            record_asked(run, key, shown, request.system)
             recorded = True
         await call.send(chosen, request)
 
@@ -143,6 +141,11 @@ async def _reply(run: Run, model: Model, request: Request, shown: str, whole: in
     reply = run.fold.replies[key]
     await run.recorder.commit_while_held()
     return reply
+
+
+def record_asked(run: Run, key: str, prompt: str, system: str) -> None:
+    texts = (cut(run.recorder.blank(text), LONGEST_RECORDED) for text in (prompt, system))
+    run.recorder.record(ev.Asked(key, *texts))
 
 
 async def sit_out_if_short(run: Run, wait: Wait) -> None:

@@ -103,7 +103,8 @@ class Recorder:
 
     def hide(self, secret: str) -> None:
         """Blank one more secret from here on."""
-        self._secrets.append(secret)
+        if secret not in self._secrets:
+            self._secrets.append(secret)
 
     def blank(self, value: T) -> T:
         """Text or JSON data without the run's secrets. Use it before a cut: half a secret is not found."""

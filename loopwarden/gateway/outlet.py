@@ -13,6 +13,7 @@ import httpx
 from loopwarden.errors import UsageError
 from loopwarden.gateway.dialects import Dialect
 from loopwarden.gateway.parts import Refused
+from loopwarden.masking import SHORTEST_KEY
 from loopwarden.models.formats.wire import dumps
 from loopwarden.text import encodable
 
@@ -51,8 +52,7 @@ class Outlet:
 
     def expect(self, secrets: Iterable[str], *, wants_usage: bool) -> None:
         """An attempt begins. The program must not see `secrets`, nor usage that only we asked for."""
-        # A shorter one is a placeholder, and could be an ordinary word of the reply.
-        self._secrets = [secret.encode() for secret in secrets if len(secret) >= 12]
+        self._secrets = [secret.encode() for secret in secrets if len(secret) >= SHORTEST_KEY]
         self._wants_usage, self._kept, self._streams = wants_usage, bytearray(), False
         self._response: httpx.Response | None = None
 

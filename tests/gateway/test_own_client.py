@@ -15,7 +15,9 @@ import openai
 import pytest
 
 from loopwarden import Agent, Controller, UsageError, open_store, tool
+from loopwarden.errors import StoreError
 from loopwarden.journal import events as ev
+from loopwarden.journal import writer
 from loopwarden.testing import ScriptedModel
 from tests.gateway.own_clients import KINDS, asker, pydantic_agent, sdk
 from tests.gateway.programs import FORMATS, ask, held_until
@@ -217,6 +219,23 @@ def test_an_outage_parks_the_run_and_the_sdk_adds_no_retries():
         assert (run(controller, lambda: ask(client, "messages")).stop_reason, server.count) == ("outage", 3)
 
 
+def test_a_store_that_fails_parks_the_run_and_the_sdks_retry_buys_nothing(home, monkeypatch):
+    commit, failures = writer.commit, [StoreError("the disk is full")]
+
+    def failing(store, lease, batch):
+        if failures and any(isinstance(entry.event, ev.Replied) for entry in batch.entries):
+            raise failures.pop()
+        return commit(store, lease, batch)
+
+    monkeypatch.setattr(writer, "commit", failing)
+    with Provider(numbered) as server:
+        controller = once(home=home)
+        client = sdk(controller, server.url, "messages", server.price, max_retries=1)
+        assert run(controller, lambda: ask(client, "messages")).stop_reason == "store_failed"
+        controller.run()
+    assert (controller.context.plan, server.count) == ("This is reply 0", 1)
+
+
 def test_the_providers_own_refusal_is_the_sdks_error():
     def plan():
         with pytest.raises(openai.BadRequestError, match="maximum context length"):
@@ -273,7 +292,7 @@ def test_the_sdks_key_and_headers_go_up_and_the_key_is_never_stored(home):
     def plan():
         with pytest.raises(openai.BadRequestError):
             ask(client, "chat")
-        return ask(client, "chat")
+        return ask(client, "chat", f"My settings.py says KEY = {key!r}")
 
     with Provider([Answer(status=400, body={"error": f"odd, for {key}"}), "Hi"]) as server:
         controller = once(home=home)

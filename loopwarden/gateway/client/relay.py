@@ -9,23 +9,21 @@ from dataclasses import replace
 
 import httpx
 
-from loopwarden.controller.calls import LONGEST_RECORDED, sit_out_if_short
+from loopwarden.controller.calls import record_asked, sit_out_if_short
 from loopwarden.controller.interrupts import Wait
 from loopwarden.controller.run import Run
 from loopwarden.controller.scope import Scope
-from loopwarden.gateway.client.routes import passed_on
+from loopwarden.gateway.client.routes import keys_of, passed_on
 from loopwarden.gateway.outlet import Outlet, headers_of
 from loopwarden.gateway.relay import Relay, require_whole_reply
 from loopwarden.gateway.request import ProgramRequest
 from loopwarden.gateway.state import GatewayState
 from loopwarden.gateway.upstreams import Route
 from loopwarden.journal import Reason
-from loopwarden.journal import events as ev
 from loopwarden.messages import Message
 from loopwarden.models import Reply
 from loopwarden.models.formats.wire import Draft
 from loopwarden.models.profiles import Json
-from loopwarden.text import cut
 
 
 class RecordingOutlet(Outlet):
@@ -67,6 +65,8 @@ class ClientRelay(Relay):
         super().__init__(scope.context, request, outlet, {route.tariff.name: route}, state)
         self._run: Run = scope.context._run
         self._scope, self._timeout, self._asked = scope, timeout, False
+        for key in keys_of(route):  # it may be in no variable that we know
+            self._run.recorder.hide(key)
         call = scope.key(route.url, request.headers.get("anthropic-beta"), request.identity)
         replies, tries = self._run.fold.replies, 0
         while (earlier := replies.get(f"{call}.{tries}")) and earlier.message.echo["cut"]:
@@ -90,8 +90,7 @@ class ClientRelay(Relay):
         self._scope.check_going()
         self._run.check_going()
         if not self._asked:
-            texts = (cut(text, LONGEST_RECORDED) for text in (self.request.latest, self.request.system))
-            self._run.recorder.record(ev.Asked(self._key, *texts))
+            record_asked(self._run, self._key, self.request.latest, self.request.system)
             self._asked = True
         return await super()._attempt(route)
 

@@ -12,6 +12,8 @@ from loopwarden.gateway.endpoints import Endpoint
 from loopwarden.gateway.parts import Refused
 from loopwarden.gateway.request import ProgramRequest
 from loopwarden.gateway.upstreams import MAKERS, Route, check_bounded, make_route, server_connections
+from loopwarden.headers import secrets_among
+from loopwarden.masking import SHORTEST_KEY
 from loopwarden.models import Price
 from loopwarden.models.address import Address
 from loopwarden.models.profiles import PROFILES
@@ -61,6 +63,14 @@ class ClientRoutes:
             # Its user knows which name this server heeds. Most servers heed the older one.
             return replace(route, profile=replace(route.profile, cap=cap or "max_tokens"))
         return route
+
+
+def keys_of(route: Route) -> list[str]:
+    """The client's API keys. Its other secret headers may be new in each request."""
+    keys = {
+        name: value for name, value in route.headers.items() if name.endswith(("authorization", "api-key"))
+    }
+    return [key for key in secrets_among(keys) if len(key) >= SHORTEST_KEY]
 
 
 def passed_on(headers: Mapping[str, str]) -> dict[str, str]:
