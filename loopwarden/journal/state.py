@@ -196,7 +196,7 @@ class RunState:
             case ev.Waiting():
                 self._wait(event, entry.at)
             case ev.SleepAsked():
-                self.sleep_until = event.until
+                self.sleep_until = max(self.sleep_until, event.until)
             case ev.Answered():
                 self._answer(event)
             case ev.Said():

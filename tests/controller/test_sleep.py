@@ -29,6 +29,13 @@ def test_cycles_begin_an_hour_apart_and_no_callback_is_entered_twice(tmp_path):
     assert (tmp_path / "told").read_text() == "told\n"  # of its end, and not of each sleep
 
 
+def test_a_later_callback_cannot_shorten_the_sleep():
+    controller = hourly(ManualClock(0), starts := [])
+    controller.on_enter_improve(lambda ctx: ctx.sleep("1s"))
+    controller.run()
+    assert starts == [0, 3600, 7200]
+
+
 def test_a_run_that_completes_does_not_sleep():
     controller = hourly(clock := ManualClock(0), [])
     controller.on_enter_evaluate(lambda: True)
