@@ -89,7 +89,11 @@ def plain(value: Any, *, money: type = float, inside: tuple[int, ...] = ()) -> A
             _shown(key.value if isinstance(key, Enum) else key, str): inner(part)
             for key, part in value.items()
         }
-    if isinstance(value, list | tuple | set | frozenset | deque):
+    if isinstance(value, set | frozenset):  # whose own order differs from one process to the next
+        return sorted(
+            map(inner, value), key=lambda part: (part, "") if type(part) is int else (0, repr(part))
+        )
+    if isinstance(value, list | tuple | deque):
         return [inner(part) for part in value]
     if hasattr(type(value), "model_dump"):  # a pydantic model
         return inner(value.root if getattr(value, "__pydantic_root_model__", 0) else dict(value))

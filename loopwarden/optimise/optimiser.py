@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import json
 import random
-import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, Self, TypeVar
@@ -78,8 +77,6 @@ class Optimiser(Generic[C]):
                     "a holdout of examples needs examples=[...] too; or else give it as a function"
                 )
             self._holdout = Scorer(score, _listed(holdout, "holdout"), "score")
-        described = json.dumps(plain(self._scorer.examples, money=str))
-        self._examples = digest(re.sub(r" at 0x[0-9a-f]+", "", described))
         self._codec = Codec(start)
         self._start, self._search = self._codec.dump(start), Search()
         self._context: Context | None = None
@@ -142,7 +139,7 @@ class Optimiser(Generic[C]):
     @property
     def _is_measured(self) -> bool:
         opened = self._search.opened
-        return self._search.measured and opened is not None and opened.examples == self._examples
+        return self._search.measured and opened is not None and opened.examples == self._scorer.digest
 
     async def _catch_up(self, ctx: Context) -> None:
         """Measure what is missing of the best version: at the start, after a gain, or with new examples."""
@@ -151,9 +148,9 @@ class Optimiser(Generic[C]):
             raise UsageError(
                 f"this run began with {'minimize' if maximize else 'maximize'}=True, and keeps that"
             )
-        if not search.opened or search.opened.examples != self._examples:
+        if not search.opened or search.opened.examples != self._scorer.digest:
             start = search.best or await self._inherited(ctx) or self._start
-            await self._note(ctx, Opened(start, maximize, self._examples))
+            await self._note(ctx, Opened(start, maximize, self._scorer.digest))
             ctx.offer(shown(search.best))
         if not search.measured:
             trial = search.trial or await self._begin(ctx, "best")
@@ -161,11 +158,17 @@ class Optimiser(Generic[C]):
                 self._acceptance.baseline(trial), search.samples, partial(self._sample, ctx)
             )
             await self._note(ctx, _attempt(verdict, trial.tree, trial.tree))
-        if self._holdout and search.holdout_due:
-            # Now, and not as the run ends, when there may be no money left for it.
-            load = partial(self._codec.load, search.best)
-            found = await self._holdout.measure(ctx, f"holdout {search.verdicts}", load)
-            await self._note(ctx, Holdout(found.score))
+        if self._holdout:  # now, and not as the run ends, when there may be no money left for it
+            for version in (search.start, search.best):
+                await self._hold_out(ctx, self._holdout, version)
+
+    async def _hold_out(self, ctx: Context, holdout: Scorer, version: str) -> None:
+        tree, examples = digest(version), holdout.digest
+        if not any((each.tree, each.examples) == (tree, examples) for each in self._search.holdouts):
+            found = await holdout.measure(
+                ctx, f"holdout {tree} {examples}", partial(self._codec.load, version)
+            )
+            await self._note(ctx, Holdout(found.score, tree, examples))
 
     async def _evaluate(self, ctx: Context) -> bool | str:
         search = self._search
@@ -185,7 +188,16 @@ class Optimiser(Generic[C]):
     async def _judge(self, ctx: Context) -> Attempt:
         search = self._search
         if ctx.outcome is not None and not search.candidate:
-            await self._note(ctx, Candidate(self._codec.dump(ctx.outcome)))
+            try:
+                candidate = Candidate(self._codec.dump(ctx.outcome))
+            except UsageError as error:
+                if not search.standing.attempts:  # so the callback is more likely at fault than a model
+                    raise
+                # A failure would meet the same outcome at every try, and at every resume.
+                verdict = Verdict(None, None, str(error), kept=False, best=self.score)
+                attempt = _attempt(verdict, digest(str(error)), digest(search.best))
+                return replace(attempt, idea=brief(repr(ctx.outcome), 220))
+            await self._note(ctx, candidate)
         tree, against = digest(search.candidate), digest(search.best)
         if tree in ("", against):
             return Attempt(
@@ -234,15 +246,15 @@ class Optimiser(Generic[C]):
         return None
 
     async def _inherited(self, ctx: Context) -> str:
-        if not (ctx.store and self._search.continues):
-            return ""
-        return (await ctx.store.call(partial(Search.of, ctx.store, self._search.continues))).best
+        """The best of the runs that this one continues. The latest may have ended before it took that up."""
+        search = self._search
+        while ctx.store and search.continues and not search.best:
+            search = await ctx.store.call(partial(Search.of, ctx.store, search.continues))
+        return search.best
 
     async def _note(self, ctx: Context, note: Note) -> None:
         ctx.record(noted(note))
-        if isinstance(
-            note, Attempt | Holdout
-        ):  # in the same commit, so that the result never lags behind the verdict
+        if isinstance(note, Attempt | Holdout):  # in the same commit, so that the result never lags
             self._announce(ctx)
         await ctx.commit()
 
@@ -271,4 +283,4 @@ def _listed(examples: Iterable[Any], name: str) -> list[Any]:
         or not (listed := list(examples))
     ):
         raise UsageError(f"{name} takes a list of examples, not {brief(repr(examples))}")
-    return listed
+    return sorted(listed, key=repr) if isinstance(examples, Set) else listed  # a resume needs the same order

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import json
 import math
+import re
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, SupportsFloat
 
 from loopwarden.concurrency import invoke
 from loopwarden.controller import Context
 from loopwarden.errors import UsageError
+from loopwarden.journal.codec import plain
 from loopwarden.optimise.measurement import Measurement
 from loopwarden.optimise.paired import Parts, mean
+from loopwarden.optimise.search import digest
 from loopwarden.text import brief, cut, encodable
 
 Race = Generator[list[int], list[float], Parts]
@@ -28,12 +32,14 @@ class Pass(Measurement):
     feedback: list[str] | None = None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Scorer:
     function: Callable[..., Any]
     examples: Sequence[Any] | None
     """With none, one call gives the whole score, or all its parts."""
     name: str
+    digest: str = field(init=False)
+    """Of its examples as they were given. It is the same in every process."""
 
     def __post_init__(self) -> None:
         wanted = ("ctx", "candidate") if self.examples is None else ("ctx", "candidate", "example")
@@ -43,6 +49,7 @@ class Scorer:
         except TypeError:
             hint = "; a third parameter needs examples=[...]" if self.examples is None else ""
             raise UsageError(f"{self.name} must be a function of ({', '.join(wanted)}){hint}") from None
+        self.digest = digest(re.sub(r" at 0x[0-9a-f]+", "", json.dumps(plain(self.examples, money=str))))
 
     async def measure(
         self, ctx: Context, name: str, load: Callable[[], Any], race: Race | None = None
@@ -85,11 +92,11 @@ class Scorer:
                 f"{self.name} returned {brief(repr(value))}; a score is a number, (number, feedback) or None"
             )
         number = math.nan if score is None else float(score)
-        return number if abs(number) < _LARGEST else None, encodable(cut(feedback, _LONGEST_FEEDBACK))
+        return number if abs(number) < _LARGEST else None, encodable(cut(feedback or "", _LONGEST_FEEDBACK))
 
 
 def _has_feedback(value: Any) -> bool:
-    return isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], str)
+    return isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], str | None)
 
 
 def _is_list(value: Any) -> bool:

@@ -37,9 +37,12 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Holdout:
-    """The second score of the version that has just become the best."""
+    """The second score of the start or of the best version."""
 
     score: float | None
+    tree: str
+    examples: str = ""
+    """The digest of the holdout's. Scores on other examples cannot be compared with this one."""
 
 
 Note = Opened | Candidate | Trial | Sample | Attempt | Holdout
@@ -73,13 +76,15 @@ class Search:
     continues: str = ""
     """The run whose best version is the start."""
     standing: Standing = field(default_factory=Standing)
+    start: str = ""
     best: str = ""
     feedback: list[str] = field(default_factory=list)
     """What the scoring function said of the best version."""
     measured: bool = False
     """Whether the version that `opened` names has had its verdict."""
     start_scored: bool = False
-    holdout_due: bool = False
+    holdouts: list[Holdout] = field(default_factory=list)
+    """Of the start and the best version, on the same examples."""
     verdicts: int = 0
     """With each `Opened` counted too, so that no two measurements ever have the same name."""
 
@@ -92,9 +97,9 @@ class Search:
 
     @classmethod
     def of(cls, store: Store, run_id: str) -> Search:
-        """That of a stored run, from its notes alone, which outlive a prune."""
+        """That of a stored run, from its start and its notes, which outlive a prune."""
         search = cls()
-        for entry in store.events(run_id, kinds=[ev.Noted.kind]):
+        for entry in store.events(run_id, kinds=[ev.Started.kind, ev.Noted.kind]):
             search.apply(entry)
         return search
 
@@ -114,6 +119,7 @@ class Search:
                     self._close_trial()
             case Opened() as note:
                 self.opened, self.best, self.measured = note, note.start, False
+                self.start = self.start or note.start
                 self._close_trial()
             case Candidate(value):
                 self.candidate = value
@@ -123,10 +129,15 @@ class Search:
                 self.samples = [*self.samples, note]
             case Attempt() as note if self.opened:
                 self._judged(note)
-            case Holdout(score):
-                first = self.standing.holdout[0] if self.standing.holdout else None
-                self.standing.holdout = first if self.standing.attempts else score, score
-                self.holdout_due = False
+            case Holdout() as note:
+                self.holdouts = [*(each for each in self.holdouts if each.examples == note.examples), note]
+                self._match_holdouts()
+
+    def _match_holdouts(self) -> None:
+        trees = digest(self.start), digest(self.best)
+        self.holdouts = [each for each in self.holdouts if each.tree in trees]
+        if scores := {each.tree: each.score for each in self.holdouts}:
+            self.standing.holdout = scores.get(trees[0]), scores.get(trees[1])
 
     def _judged(self, attempt: Attempt) -> None:
         self.standing.add(attempt, idle=not attempt.tree)
@@ -134,7 +145,8 @@ class Search:
         if attempt.kept or attempt.baseline:
             self.best = self.best if attempt.baseline else self.candidate
             self.feedback = (self.trial and self.trial.feedback) or [attempt.output]
-            self.measured = self.holdout_due = True
+            self.measured = True
+            self._match_holdouts()
         if not attempt.baseline:
             self.attempt = attempt
             tried = f" It was: {attempt.idea}" if attempt.measurements and not attempt.kept else ""

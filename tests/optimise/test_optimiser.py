@@ -236,6 +236,56 @@ def test_the_best_is_measured_afresh_if_the_examples_have_changed(home):
     assert job.best == 3
 
 
+@pytest.mark.parametrize("before", [None, [9]])
+def test_a_holdout_that_is_new_at_a_resume_is_scored_for_the_start_too(home, before):
+    paused_at_step_2(home, examples=range(4), holdout=before)[0].run()
+    open_store(home).answer("job", approved=True)
+    controller, _ = paused_at_step_2(home, examples=range(4), holdout=[0, 9])
+    assert controller.resume().headline.startswith("2 gains: the holdout stayed at 0.5, and")
+
+
+@pytest.mark.parametrize("examples", [lambda each: each, lambda each: [each]], ids=["a set", "a set in each"])
+def test_the_order_of_a_set_is_no_change_of_the_examples(home, examples):
+    def made(numbers):
+        options = {"score": lambda ctx, number, _: scored.append(number) or number, "repeats": 1}
+        controller, _ = search(1, [None], controller=saved(home), examples=examples(set(numbers)), **options)
+        controller.on_enter_execute(lambda ctx: ctx.ask("Go on?") and None)
+        return controller
+
+    scored = []
+    assert list(set([0, 8])) != list(set([8, 0])) and made([0, 8]).run().parked  # noqa: C405
+    open_store(home).answer("job", approved=True)
+    scored.clear()
+    assert made([8, 0]).resume().stop_reason == Reason.MAX_STEPS and not scored
+
+
+def test_the_best_passes_through_a_continuation_that_ended_before_it_began(home):
+    search(1, [5], controller=saved(home))[0].run()
+    stopped = Controller(home=home)
+    stopped.on_enter_plan(stopped.cancel)
+    Optimiser(1, score=lambda ctx, number: number, maximize=True).bind(stopped)
+    between = stopped.continue_from("job")
+    assert search(1, [2], controller={"home": home})[0].continue_from(between.run_id).content == "5"
+
+
+def test_a_score_whose_feedback_is_none_still_counts():
+    controller, job = search(1, [2], score=lambda ctx, number: (number, None if number == 2 else "Too low."))
+    controller.run()
+    assert job.best == 2
+
+
+def test_a_candidate_that_cannot_be_stored_is_told_to_the_worker_unless_it_is_the_first(home):
+    candidates = [{"sizes": [2, 2]}, {"sizes": "big"}, {"sizes": [3, 3]}]
+    options = {"score": lambda ctx, config: sum(config.sizes)}
+    controller, job = search(Config(sizes=(1, 1)), candidates, controller=saved(home), **options)
+    told = []
+    controller.on_enter_improve(lambda ctx: told.append(ctx.feedback))
+    assert controller.run().headline == "2 gains: the score went from 2 to 6"
+    assert told[1].startswith("Attempt 2 gave no score") and "does not fit" in told[1]
+    assert "big" in job.prompt() and "big" in report(open_store(home), "job")
+    assert "would not come back" in search(1, [object(), 2])[0].run().detail
+
+
 def test_a_resume_cannot_turn_the_direction_round(home):
     paused_at_step_2(home, examples=range(4))[0].run()
     open_store(home).answer("job", approved=True)
@@ -271,10 +321,9 @@ def test_what_could_not_work_is_refused_at_once(options, words):
         ({"a": 1}, "a score is a number"),
         ([], "an empty list"),
         ([1, 2], "one number before, and now a list of 2"),
-        (object(), "would not come back"),
     ],
 )
-def test_a_bad_score_or_candidate_is_named_and_the_best_is_not_lost(candidate, words):
+def test_a_bad_score_is_named_and_the_best_is_not_lost(candidate, words):
     result = search(1, [2, candidate])[0].run()
     assert words in result.detail and result.content == "2"
 
