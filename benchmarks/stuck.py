@@ -1,6 +1,6 @@
 """Replay loop detectors over recorded agent runs: how many working runs does each stop, and stuck ones catch?
 
-FOLDER holds *.jsonl or *.jsonl.gz files with one run a line. docs/stuck-benchmark.md gives the format.
+FOLDER holds *.jsonl or *.jsonl.gz files with one run a line. stuck.md, beside this file, gives the format.
 """
 
 from __future__ import annotations

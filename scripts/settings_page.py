@@ -11,7 +11,7 @@ HEAD = """\
 
 # Settings
 
-Each setting is a flag, and a key in the [config file](config.md). With underscores, it is also a field of
+Each setting is a flag, and a key in the [config file](commands.md#the-config-file). With underscores, it is also a field of
 `Settings` and a keyword of `Agent`. The budget, the limits and `--stuck-threshold` also take `unlimited`.
 A time with no unit is in seconds.
 
