@@ -17,7 +17,7 @@ from loopwarden.clock import backoff
 from loopwarden.concurrency import Callback, StillRunning, offload
 from loopwarden.controller import resuming
 from loopwarden.controller.engine import Engine
-from loopwarden.controller.interrupts import Interrupt, Stop, Wait
+from loopwarden.controller.interrupts import Interrupt, Stop, TryNow, Wait
 from loopwarden.controller.notifier import LONG_WAIT
 from loopwarden.controller.outages import LONGEST_BETWEEN_DEAR_TRIES, LONGEST_BETWEEN_TRIES
 from loopwarden.controller.run import Run
@@ -52,9 +52,14 @@ class Driver(Engine):
         self._work: asyncio.Task[Interrupt | None] | None = None
         self._grace, self._grace_ends = pause_grace(), math.inf
         self._cost_at_failure = run.fold.spent.cost
+        self._woken: asyncio.Timeout | None = None
 
     def signal(self, interrupt: Interrupt) -> None:
         """Interrupt the work in flight, from any thread. A stop outranks a pause."""
+        if isinstance(interrupt, TryNow):
+            with contextlib.suppress(RuntimeError):  # as below
+                self._loop.call_soon_threadsafe(self._wake)
+            return
         with self._run.lock:
             first = self._run.signalled is None
             if first or (isinstance(interrupt, Stop) and isinstance(self._run.signalled, Wait)):
@@ -64,6 +69,10 @@ class Driver(Engine):
         if first:
             with contextlib.suppress(RuntimeError):  # the drive has just ended, and its loop with it
                 self._loop.call_soon_threadsafe(self._cancel_work)
+
+    def _wake(self) -> None:
+        if self._woken and not self._woken.expired():
+            self._woken.reschedule(0)
 
     @property
     def _waits_for_calls(self) -> bool:
@@ -255,11 +264,16 @@ class Driver(Engine):
         # A scheduler times a wait by the clock. If the clock has gone back, we sleep here instead.
         if run.scheduled and left > _WORTH_A_HANDOVER and self._clock.now() >= self._fold.waiting_since:
             raise _KeepWaiting(waiting.reason)
-        while left > 0 and (terms == root.shared_terms or waiting.reason is Reason.SLEEPING):
-            await self._clock.sleep(nap := min(left, _RECHECK_SECONDS) if root.shared else left)
-            left = min(left - nap, run.wait_left())
-            if root.shared:
-                await self._blocking(root.refresh_shared)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(None) as self._woken:
+                try:
+                    while left > 0 and (terms == root.shared_terms or waiting.reason is Reason.SLEEPING):
+                        await self._clock.sleep(nap := min(left, _RECHECK_SECONDS) if root.shared else left)
+                        left = min(left - nap, run.wait_left())
+                        if root.shared:
+                            await self._blocking(root.refresh_shared)
+                finally:
+                    self._woken = None
 
     async def _conclude(self, interrupt: Interrupt | None) -> None:
         run = self._run

@@ -40,9 +40,14 @@ class Wait(Interrupt):
         return cls(question.reason, question.text, question=question)
 
 
+class TryNow(Interrupt):
+    """End the timed wait that the run is in. It is only ever signalled, and interrupts no work."""
+
+
 REQUESTS: dict[str, Callable[[], Interrupt]] = {
     "cancel": lambda: Stop(Reason.CANCELLED, "cancelled on request"),
     "pause": lambda: Wait(Reason.PAUSED, "paused on request"),
+    "retry": lambda: TryNow(Reason.RECOVERING),
     "lost": lambda: Wait(Reason.STORE_FAILED, "another driver has taken the run over"),
 }
 """What another process can ask of a run's driver, through the store."""

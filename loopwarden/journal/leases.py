@@ -18,7 +18,7 @@ from loopwarden.amounts import seconds
 from loopwarden.errors import RunBusy, StoreError, UnknownRun, UsageError
 from loopwarden.journal.database import Database, Transaction, check_format
 
-Request = Literal["pause", "cancel"]
+Request = Literal["pause", "cancel", "retry"]
 POLL_SECONDS = 0.2
 
 
@@ -109,6 +109,9 @@ class Leases:
     def _poll(self) -> None:
         sql = "SELECT token, request FROM runs WHERE owner = ? AND request IS NOT NULL"
         if requests := dict(self._db.read(sql, (self.owner,))):
+            if heard := [(self.owner, token) for token, request in requests.items() if request == "retry"]:
+                once = "UPDATE runs SET request = NULL WHERE owner = ? AND token = ? AND request = 'retry'"
+                self._db.write(lambda tx: tx.executemany(once, heard))
             for lease in self._leases():
                 if lease.token in requests:
                     lease.notify(requests[lease.token])

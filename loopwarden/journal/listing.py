@@ -23,6 +23,7 @@ _OPEN = (NEEDS_PERSON, "running", "waiting", "parked", "interrupted")
 STATUSES = (*_OPEN, "complete", "stopped", "failed")
 """What runs can be filtered by."""
 _PAGE = 200
+_LEAST_OF_AN_ID = 4  # a shorter word, such as "add" or "17", is in many ids by chance
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,6 +115,10 @@ def _has(info: RunInfo, status: str) -> bool:
     return info.needs_person if status == NEEDS_PERSON else status in ("", info.status)
 
 
+def _names(word: str, run_id: str) -> bool:
+    return word == run_id or (len(word) >= _LEAST_OF_AN_ID and word in run_id)
+
+
 def _scan(db: Database, parent: str | None, words: list[str], *, only_open: bool) -> Iterator[RunInfo]:
     """The newest first. Words are matched here, as SQL engines differ on case and on reading JSON."""
     where, values = ("parent = ?", [storable(parent)]) if parent else ("parent IS NULL", [])
@@ -127,8 +132,8 @@ def _scan(db: Database, parent: str | None, words: list[str], *, only_open: bool
     while True:
         rows = db.read(sql, (*values, created, created, run_id, _PAGE))
         for run_id, goal, created, started, *row in rows:  # noqa: B007 (the next page starts from them)
-            text = f"{run_id} {storable(decode(Started, started).goal) if started else goal}".casefold()
-            if all(word in text for word in words):
+            text = (storable(decode(Started, started).goal) if started else goal).casefold()
+            if all(word in text or _names(word, run_id.casefold()) for word in words):
                 yield read_info(row)
         if len(rows) < _PAGE:
             return

@@ -73,8 +73,9 @@ class Store:
     ) -> list[RunInfo]:
         """The newest first. Sub-agents' runs are listed only under their `parent`.
 
-        Each word of `search` must be in a run's goal or id. `status` can also be `needs_person`, and
-        `waiting_first` puts those runs ahead of the others, with the ones that ask a question on top.
+        Each word of `search` must be in a run's goal, or be its id or four or more characters of that.
+        `status` can also be `needs_person`, and `waiting_first` puts those runs ahead of the others, with the
+        ones that ask a question on top.
         """
         found = listing.find(self.db, parent, search, status, waiting_first)
         return list(islice(found, offset, None if limit is None else offset + limit))
@@ -147,8 +148,12 @@ class Store:
         }
 
     def request(self, run_id: str, request: Request | None) -> RunInfo:
-        """Ask the run's driver, or its next one, to pause or cancel. None withdraws a pause."""
-        sql = "UPDATE runs SET request = ? WHERE id = ? AND ended = 0 AND COALESCE(request, '') <> 'cancel'"
+        """Ask the run's driver, or its next one, to pause or cancel. None withdraws a pause.
+
+        "retry" ends the timed wait that a live run is in.
+        """
+        free = "request IS NULL" if request == "retry" else "COALESCE(request, '') <> 'cancel'"
+        sql = f"UPDATE runs SET request = ? WHERE id = ? AND ended = 0 AND {free}"
         self.db.write(lambda tx: tx.execute(sql, (request, storable(run_id))))
         return self.run(run_id)
 

@@ -74,7 +74,7 @@ def claim(store: Store, lease: Lease, *, unpause: bool = False) -> None:
     def work(tx: Transaction) -> None:
         store.leases.claim(tx, lease)
         if unpause:
-            tx.execute("UPDATE runs SET request = NULL WHERE id = ? AND request = 'pause'", (lease.run_id,))
+            tx.execute("UPDATE runs SET request = NULL WHERE id = ? AND request <> 'cancel'", (lease.run_id,))
 
     store.db.write(work)
     store.leases.keep(lease)
