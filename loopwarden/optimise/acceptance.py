@@ -65,6 +65,8 @@ class Standing:
 
     start: float | None = None
     best: float | None = None
+    spread: float | None = None
+    """That of the best version's verdict, which says how many digits of a score mean anything."""
     noise: Noise = field(default_factory=Noise)
     pairing: Pairing | None = None
     attempts: int = 0
@@ -98,7 +100,7 @@ class Standing:
             first = self.holdout[0] if self.holdout else verdict.holdout if self.best is None else None
             self.holdout = first, verdict.holdout
         if verdict.kept or verdict.baseline:
-            self.leader = Measurement(verdict.passed, tests=verdict.tests)
+            self.leader, self.spread = Measurement(verdict.passed, tests=verdict.tests), verdict.spread
         if self.best is None and self.start is None:
             self.start = verdict.best
         elif verdict.baseline:

@@ -20,6 +20,11 @@ class Tally:
     mended: list[str] = field(default_factory=list)
     broke: list[str] = field(default_factory=list)
     """Both are since the version that the worker last heard of."""
+    net_mended: list[str] = field(default_factory=list)
+    net_broke: list[str] = field(default_factory=list)
+    """The same since the start, but for those that are lost."""
+    net_mended_count: int = 0
+    net_broke_count: int = 0
 
 
 @dataclass(frozen=True)

@@ -28,17 +28,17 @@ def show_gain(attempt: Verdict) -> str:
 
 def show_best_then(attempt: Verdict) -> str:
     """The score that a noisy gain is counted from, or ""."""
-    return "" if attempt.best_then is None else _rounded(attempt.best_then, attempt.spread)
+    return "" if attempt.best_then is None else rounded(attempt.best_then, attempt.spread)
 
 
 def show_estimate(value: float, spread: float | None) -> str:
     """Such as "0.52 ± 0.11"."""
-    return _rounded(value, spread) + (f" ± {_rounded(spread, spread)}" if spread else "")
+    return rounded(value, spread) + (f" ± {rounded(spread, spread)}" if spread else "")
 
 
-def _rounded(value: float, spread: float | None) -> str:
+def rounded(value: float | None, spread: float | None) -> str:
     """To the place of the spread's second digit."""
-    if not spread or not math.isfinite(spread):
+    if value is None or not spread or not math.isfinite(spread):
         return show_score(value)
     return show_score(round(value, 1 - math.floor(math.log10(spread))) + 0.0)
 
@@ -62,7 +62,7 @@ def exhaustion(acceptance: Acceptance, so_far: Standing) -> str:
         last = "attempt" if so_far.fruitless == 1 else f"{so_far.fruitless} attempts"
         best = "gave no score" if acceptance.rule else "failed the check"
         best = "mended no more tests" if so_far.is_ranked_by_tests else best
-        best = best if so_far.best is None else f"did not beat {show_score(so_far.best)}"
+        best = best if so_far.best is None else f"did not beat {rounded(so_far.best, so_far.spread)}"
         why = f"the last {last} {best}"
     elif acceptance.is_out_of_ideas(so_far):
         why = "the model has nothing more to try"
@@ -78,14 +78,15 @@ def gains(so_far: Standing) -> str:
     attempts = counted(so_far.attempts, "attempt")
     if not so_far.gains:
         return f"no gain in {attempts}"
-    scores = f"the score went from {show_score(so_far.start)} to {show_score(so_far.best)}"
+    start, best = (rounded(each, so_far.spread) for each in (so_far.start, so_far.best))
+    scores = f"the score went from {start} to {best}"
     edits = ", with your edits" if so_far.moved_by_edits else ""
     return f"{counted(so_far.gains, 'gain')} in {attempts}: {scores}{edits}"
 
 
 def of_the_score(standing: Standing) -> str:
     """A holdout comes first, since the search flatters the score that it goes by."""
-    words = f"the score {_went(standing.start, standing.best)}"
+    words = f"the score {_went(standing.start, standing.best, standing.spread)}"
     words += ", with your edits" if standing.moved_by_edits else ""
     if standing.holdout and standing.holdout[1] is None:
         words += ", but the best version has no score on the holdout"
@@ -94,6 +95,6 @@ def of_the_score(standing: Standing) -> str:
     return f"{counted(standing.gains, 'gain') if standing.gains else 'No gain'}: {words}"
 
 
-def _went(first: float | None, last: float | None) -> str:
-    start, end = show_score(first), show_score(last)
+def _went(first: float | None, last: float | None, spread: float | None = None) -> str:
+    start, end = rounded(first, spread), rounded(last, spread)
     return f"stayed at {end}" if start == end else f"went from {start} to {end}"

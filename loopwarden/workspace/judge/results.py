@@ -86,16 +86,21 @@ def lost(start: Results, now: Results) -> list[str]:
 
 def tally(start: Results, before: Results, now: Results, is_added: Callable[[str], bool]) -> Tally:
     """How the starting tests stand. They include those that could not run then, but none that `is_added`."""
-    replacing = set(stand_ins(start, now).values())
-    counts = Counter(
-        test.status
+    replacing = set((replaced := stand_ins(start, now)).values())
+    counted = {
+        name: test
         for name, test in now.items()
         if (start[name].status != "skipped" if name in start else name in replacing or not is_added(name))
-    )
+    }
+    counts = Counter(test.status for test in counted.values())
     failed, passed = failing(now), {name for name, test in before.items() if test.status == "passed"}
     mended = [name for name, test in now.items() if test.status == "passed" and name not in passed]
     mended = [name for name in mended if name in before or name in start or not is_added(name)]
     broke = [name for name in (*failed, *lost(before, now)) if name in passed]
+    at_first = {name for name, test in start.items() if test.status == "passed"}
+    at_first |= {new for old, new in replaced.items() if old in at_first}
+    net_mended = [name for name, test in counted.items() if test.status == "passed" and name not in at_first]
+    net_broke = [name for name in failed if name in at_first]
     return Tally(
         counts["passed"],
         max(counts["passed"] + counts["failed"], sum(test.status in _RAN for test in start.values())),
@@ -105,6 +110,10 @@ def tally(start: Results, before: Results, now: Results, is_added: Callable[[str
         failing=named(failed),
         mended=named(name for name in mended if name not in replacing),
         broke=named(broke),
+        net_mended=named(net_mended),
+        net_broke=named(net_broke),
+        net_mended_count=len(net_mended),
+        net_broke_count=len(net_broke),
     )
 
 
