@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from loopwarden.budget import Spend
@@ -22,6 +22,7 @@ from loopwarden.tools.running import Outcome
 
 _NAMING_HEADERS = ("x-claude-code-session-id", "x-claude-code-agent-id", "thread-id", "x-session-id")
 _MOST_FOLLOWED = 256
+_MOST_SYSTEMS = 4
 _UNIQUE_ID = 16
 
 
@@ -47,6 +48,16 @@ class ProgramConversation:
     replies: int = 0
     stopped: str = ""
     """The evidence of the loop for which it was stopped."""
+    systems: set[str] = field(default_factory=set)
+    """Digests of the system prompts that are on record."""
+
+    def new_system(self, request: ProgramRequest) -> str:
+        """Its system prompt, if that is new. One that changes with each request is given only a few times."""
+        system = request.system
+        if len(self.systems) >= _MOST_SYSTEMS or (seen := digest(system)) in self.systems:
+            return ""
+        self.systems.add(seen)
+        return system
 
 
 class _Result(NamedTuple):

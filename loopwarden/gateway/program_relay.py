@@ -90,8 +90,9 @@ class ProgramRelay(Relay):
         if conversation.unanswered:
             self._key, conversation.unanswered = conversation.unanswered, ""
         else:
-            words = cut(new_words(self.request), LONGEST_RECORDED)
-            self._ctx.record(ev.Asked(self._key, words, conversation=conversation.name))
+            new = new_words(self.request), conversation.new_system(self.request)
+            words, system = (cut(text, LONGEST_RECORDED) for text in new)
+            self._ctx.record(ev.Asked(self._key, words, system, conversation.name))
 
     async def pass_on_what_was_said(self) -> None:
         """People's words go where a nudge would: after a tool result that the model has yet to see."""

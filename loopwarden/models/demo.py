@@ -66,7 +66,8 @@ def _plan_for(message: Message) -> Plan | None:
     return None
 
 
-def _calculate(expression: str, key: str | None = None) -> Plan:
+def _calculate(expression: str, saving: str | None, key: str | None) -> Plan:
+    key = saving and (key or "result")
     result = yield "calculate", {"expression": re.sub(r"(?<=[\d)]) ?x ?(?=[\d(])", " * ", expression)}
     if result.error:
         return f"Could not calculate {expression}: {_error(result)}." + (" Nothing was saved." if key else "")
@@ -101,7 +102,7 @@ def _error(result: Message) -> str:
         return result.text
 
 
-_SAVE = r"(?:,? (?:and |then |and then )?(?:remember|save|store) (?:the result|the answer|it|that) as (.+))?"
+_SAVE = r"(?:[,.;]? (?:and )?(?:then )?(remember|save|store) (?:the result|the answer|it|that)(?: as (.+))?)?"
 _RULES = (
     (rf"(?:calculate|compute|what is|what's) ([-+(.\d].*?){_SAVE}", _calculate),
     (r"(?:remember|save) (?:that )?(.+?) (?:as|is) (.+)", _remember),
