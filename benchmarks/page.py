@@ -1,4 +1,4 @@
-"""How the page and the exported file cope with a run of 10,000 steps. It needs Chromium on PATH."""
+"""How the page and the exported file cope with a long run and many runs. It needs Chromium on PATH."""
 
 import shutil
 import statistics
@@ -14,7 +14,7 @@ from benchmarks.common import machine, work
 from loopwarden import Agent
 from loopwarden.testing import ScriptedModel
 
-STEPS, VISITS = 10_000, 5
+STEPS, RUNS, VISITS = 10_000, 1000, 5
 COMMAND = [sys.executable, "-m", "loopwarden"]
 
 
@@ -35,16 +35,22 @@ def open_the_middle(page) -> None:
     page.wait_for_selector(f'[data-step="{STEPS // 2}"] dl')
 
 
-def visit(browser, link: str) -> tuple[float, float]:
+def list_runs(page, link: str) -> None:
+    page.goto(link)
+    page.wait_for_selector(".runs")
+
+
+def visit(browser, link: str) -> tuple[float, float, float]:
     with browser.new_context() as context:
         page = context.new_page()
-        page.goto(link)
-        page.wait_for_selector(".runs")
-        return timed(draw, page, f"{link.partition('#')[0]}#/runs/long"), timed(open_the_middle, page)
+        listed = timed(list_runs, page, link)
+        return listed, timed(draw, page, f"{link.partition('#')[0]}#/runs/long"), timed(open_the_middle, page)
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as home, sync_playwright() as playwright:
+        for number in range(RUNS - 1):
+            Agent(ScriptedModel(["done"]), [], home=home).run(f"Goal {number}")
         script = [*(("work", {"n": n}) for n in range(STEPS - 1)), "done"]
         limits = {"max_steps": STEPS, "max_tool_calls": STEPS, "max_tokens": "unlimited"}
         result = Agent(ScriptedModel(script), [work], home=home, **limits).run("Work", run_id="long")
@@ -55,9 +61,10 @@ def main() -> None:
         with subprocess.Popen(serve, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as server:
             try:
                 link = server.stdout.readline().strip()
-                drawn, opened = zip(*(visit(browser, link) for _ in range(VISITS)), strict=True)
+                listed, drawn, opened = zip(*(visit(browser, link) for _ in range(VISITS)), strict=True)
             finally:
                 server.terminate()
+        print(f"open the list of {RUNS:,} runs: {statistics.median(listed):.2f} s")
         print(f"open the run: {statistics.median(drawn):.2f} s")
         print(f"go to a step and open it: {statistics.median(opened):.2f} s")
         file = Path(home, "long.html")

@@ -20,6 +20,11 @@ def outcome(result: Result) -> str:
     return {0: "complete", 1: "failed", 3: f"stopped ({reason})", 4: f"parked ({reason})"}[result.exit_status]
 
 
+def cause(reason: str | None, detail: str) -> str:
+    """A stop's or a wait's detail, for the page. That tells the time of the next try in the reader's zone."""
+    return detail.partition(": ")[2] if reason == "waiting_out" else detail
+
+
 def home_flag(home: str | None) -> str:
     """A database's address is left out, since it may hold a password."""
     return f" --home {shlex.quote(home)}" if home and "://" not in home else ""

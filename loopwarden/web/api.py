@@ -24,7 +24,7 @@ from loopwarden.journal.codec import plain
 from loopwarden.journal.listing import NEEDS_PERSON
 from loopwarden.web import standing, views
 from loopwarden.web.export import STATIC
-from loopwarden.web.inputs import Approval, Denial, NewRun, Submission, Words, number, read
+from loopwarden.web.inputs import Approval, Continuation, Denial, NewRun, Submission, Words, number, read
 from loopwarden.web.service import Conflict, RunService
 
 _POLL_SECONDS = 0.2
@@ -47,6 +47,8 @@ def application(service: RunService) -> Starlette:
         Route("/say", api.say, methods=["POST"]),
         Route("/pause", api.pause, methods=["POST"]),
         Route("/resume", api.resume, methods=["POST"]),
+        Route("/retry", api.retry, methods=["POST"]),
+        Route("/continue", api.continue_from, methods=["POST"]),
         Route("/cancel", api.cancel, methods=["POST"]),
     ]
     routes = [
@@ -77,6 +79,9 @@ class Api:
                 "model": service.worker,
                 "highest_budget": plain(service.highest),
                 "budget_unit": service.settings.budget_unit,
+                "shared_budget": service.settings.shared_budget,
+                "workspace": service.settings.workspace,
+                "own_login": service.settings.own_login,
                 "needs_person": len(self._store.runs(status=NEEDS_PERSON, limit=None)),
             }
         )
@@ -91,17 +96,11 @@ class Api:
 
     def runs(self, request: Request) -> Response:
         limit, offset = number(request, "limit", 50, most=500), number(request, "offset", 0)
-        search, status, parent = (
-            request.query_params.get(name, "") for name in ("search", "status", "parent")
+        search, status, parent, group = (
+            request.query_params.get(name, "") for name in ("search", "status", "parent", "group")
         )
-        found = self._store.runs(
-            search=search[:1000],
-            status=status,
-            parent=parent,
-            limit=limit + 1,
-            offset=offset,
-            waiting_first=True,
-        )
+        matching = standing.find(self._store, parent, search[:1000], status, group)
+        found = list(islice(matching, offset, offset + limit + 1))
         runs = [standing.run(self._store, info) for info in found[:limit]]
         return _json({"runs": runs, "more": len(found) > limit})
 
@@ -176,6 +175,15 @@ class Api:
     async def resume(self, request: Request) -> Response:
         await self._service.resume(_id(request))
         return await self._now(_id(request))
+
+    async def retry(self, request: Request) -> Response:
+        await self._service.retry(_id(request))
+        return await self._now(_id(request))
+
+    async def continue_from(self, request: Request) -> Response:
+        new = await read(request, Continuation, optional=True)
+        run_id = await self._service.continue_from(_id(request), new.say, new.budget, new.run_id)
+        return await self._now(run_id, 202)
 
     async def cancel(self, request: Request) -> Response:
         await self._service.cancel(_id(request))

@@ -20,7 +20,8 @@ STATIC = Path(__file__).parent / "static"
 STEP_DIFFS = 200
 """How many steps that changed files, from the last one back, carry their own diff."""
 
-_MODULES = ("dom", "format", "diagram", "chart", "detail", "steps", "run", "replay")
+_DIFFS_SO_FAR = 10_000_000  # characters; each repeats most of the one before
+_MODULES = ("dom", "format", "diagram", "chart", "detail", "steps", "work", "run", "replay")
 
 
 def export_html(store: Store, run_id: str) -> str:
@@ -60,6 +61,7 @@ def _run(store: Store, run_id: str) -> dict[str, Any]:
         "report": views.report(store, run_id),
         "diff": views.diff(store, run_id),
         "diffs": {step: views.diff(store, run_id, step) for step in edits},
+        "so_far": views.diffs_so_far(store, run_id, STEP_DIFFS, _DIFFS_SO_FAR),
     }
 
 

@@ -32,13 +32,19 @@ class NewRun(Body):
     @classmethod
     def _fits(cls, message: str) -> str:
         if not message.strip() or len(message) > LONGEST_MESSAGE:
-            raise ValueError(f"it must be some text, of at most {LONGEST_MESSAGE:,} characters")
+            raise ValueError(f"the goal must be some text, of at most {LONGEST_MESSAGE:,} characters")
         return message
 
 
 class Submission(NewRun):
     run_id: str | None = None
     """Chosen by the caller, so that a start whose reply was lost can be sent again."""
+
+
+class Continuation(Body):
+    say: str | None = None
+    budget: str | float | None = None
+    run_id: str | None = None
 
 
 class Words(Body):
@@ -74,7 +80,8 @@ async def read(request: Request, kind: type[B], *, optional: bool = False) -> B:
     except ValidationError as error:
         first = error.errors()[0]
         name = brief(str(next(iter(first["loc"]), "the body")))
-        raise UsageError(f"{name}: {first['msg'].removeprefix('Value error, ')}") from None
+        ours = first.get("ctx", {}).get("error")
+        raise UsageError(str(ours or f"{name}: {first['msg']}")) from None
 
 
 def number(request: Request, name: str, default: int, *, most: int = 2**31 - 1) -> int:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Iterator
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from decimal import Decimal
 from functools import partial
 from typing import Any, Literal
@@ -18,13 +19,14 @@ from loopwarden.budget import Unit
 from loopwarden.concurrency import offload
 from loopwarden.errors import LoopwardenError, UnknownRun, UsageError
 from loopwarden.journal import Result, RunInfo, Store
+from loopwarden.journal.events import Started
 from loopwarden.journal.inbox import check_said
 from loopwarden.journal.ledger import check_name
 from loopwarden.log import log
 from loopwarden.settings import OPTIONS, Group, Settings
 from loopwarden.text import encodable
 from loopwarden.web.processes import RunProcesses
-from loopwarden.web.standing import is_superseded
+from loopwarden.web.standing import can_continue, can_retry, is_superseded
 
 Mode = Literal["demo", "live"]
 Drive = asyncio.Task[Result]
@@ -63,14 +65,50 @@ class RunService:
         """Begin a run in the background. To submit an id again, with the same goal, changes nothing."""
         if run_id is None:
             return (await self._start(goal, mode, budget))[0]
-        async with self._starting.setdefault(check_name(run_id, "a run's id"), asyncio.Lock()):
-            try:
-                started = await offload(partial(self.store.started, run_id))
-            except UnknownRun:
-                return (await self._start(goal, mode, budget, run_id))[0]
-        if started.goal != encodable(goal):
+        earlier = await self._once(run_id, partial(self._start, goal, mode, budget, run_id))
+        if earlier and earlier.goal != encodable(goal):
             raise Conflict(f"run {run_id} already exists, with another goal")
         return run_id
+
+    async def continue_from(
+        self, source: str, say: str | None, budget: Amount | None, run_id: str | None
+    ) -> str:
+        """Begin a run from an ended one's history. An id is as in `submit`."""
+        run_id = secrets.token_hex(6) if run_id is None else run_id
+        earlier = await self._once(run_id, partial(self._continue, source, say, budget, run_id))
+        if earlier and earlier.metadata.get("continues") != source:
+            raise Conflict(f"run {run_id} already exists, and does not continue {source}")
+        return run_id
+
+    async def _once(self, run_id: str, start: Callable[[], Awaitable[object]]) -> Started | None:
+        """Start the run, or else return how the one with this id was started."""
+        async with self._starting.setdefault(check_name(run_id, "a run's id"), asyncio.Lock()):
+            with contextlib.suppress(UnknownRun):
+                return await offload(partial(self.store.started, run_id))
+            await start()
+        return None
+
+    async def _continue(self, source: str, say: str | None, budget: Amount | None, run_id: str) -> None:
+        info = await offload(partial(self.store.run, source))
+        spec, result = await offload(partial(self.store.spec, source)), info.result
+        if not result.state.terminal:
+            raise Conflict(f"run {source} has not ended")
+        if not can_continue(info, spec):
+            raise Conflict(f"run {source} can be continued only from the program that ran it")
+        say = None if say is None else check_said(say)
+        changes: dict[str, Any] = {}
+        if budget is not None:
+            changes = {"budget": self._allowed(budget, result.budget_unit)}
+        elif self.highest and result.budget is None and not result.own_login:  # or it is granted more
+            changes = {"budget": self.highest, "budget_unit": self.settings.budget_unit}
+        with _not_the_requests_fault():
+            if launch.other_folder(spec) and not self.closing:
+                given = changes | {"run_id": run_id, "say": say}
+                flags = (f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value)
+                await self._apart.drive(run_id, "continue", source, *flags)
+                return
+            prepare = partial(launch.continuing, self.store, source, self.settings, changes)
+            await self._drive(await offload(partial(prepare, say=say, run_id=run_id)))
 
     async def _start(
         self, goal: str, mode: Mode, budget: Amount | None, run_id: str | None = None
@@ -100,7 +138,7 @@ class RunService:
             return
         with _not_the_requests_fault():
             if launch.other_folder(spec) and not self.closing:  # a process has only one working folder
-                await self._apart.resume(run_id)
+                await self._apart.drive(run_id, "resume", run_id)
                 return
             await self._drive(await offload(partial(launch.resuming, self.store, run_id, self.settings, {})))
 
@@ -151,6 +189,11 @@ class RunService:
     async def pause(self, run_id: str) -> None:
         await self._open_run(run_id)
         await offload(partial(self.store.request, run_id, "pause"))
+
+    async def retry(self, run_id: str) -> None:
+        if not can_retry(await offload(partial(self.store.run, run_id))):
+            raise Conflict(f"run {run_id} is not waiting out a failure")
+        await offload(partial(self.store.request, run_id, "retry"))
 
     async def cancel(self, run_id: str) -> None:
         await self._open_run(run_id)

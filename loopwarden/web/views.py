@@ -12,7 +12,10 @@ from loopwarden.journal import Entry, Store
 from loopwarden.journal.database import FORMAT
 from loopwarden.journal.events import Reconfigured, Started
 from loopwarden.report.timeline import describe, read_steps
+from loopwarden.text import encodable
+from loopwarden.workspace.versions.history import History
 
+_UNREADABLE = "The changes cannot be read here"
 _MARKDOWN = MarkdownIt("zero").enable(
     ["heading", "list", "table", "fence", "blockquote", "backticks", "emphasis", "escape", "entity"]
 )
@@ -54,7 +57,26 @@ def diff(store: Store, run_id: str, step: int | None = None) -> str:
     try:
         return workspace.diff(store, run_id, step)
     except (workspace.WorkspaceError, OSError) as error:
-        return f"The changes cannot be read here: {error}"
+        return f"{_UNREADABLE}: {error}"
+
+
+def diffs_so_far(store: Store, run_id: str, most: int, room: int) -> list[tuple[int, str | None]]:
+    """For each step that changed the folder, the last first: its diff from the start.
+
+    It is None after the `most` steps, or once `room` characters are used.
+    """
+    if (history := History.of(store, run_id)) is None:
+        return []
+    found: list[tuple[int, str | None]] = []
+    for step, tree in sorted(history.after.items(), reverse=True):
+        try:
+            wanted = len(found) < most and room > 0
+            text = encodable(history.snapshots.diff(history.opened.tree, tree)) if wanted else None
+        except (workspace.WorkspaceError, OSError) as error:
+            text = f"{_UNREADABLE}: {error}"
+        found.append((step, text))
+        room -= len(text or "")
+    return found
 
 
 def _tree(node: SyntaxTreeNode) -> list[Any] | str:

@@ -55,7 +55,7 @@ def test_memory_lists_twenty_memories_and_eight_runs(shared):
         pytest.param("[" * 100_000, JSON, 400, "JSON", id="deep"),
         ("[]", JSON, 400, "object"),
         ({}, JSON, 400, "message"),
-        ({"message": " \n"}, JSON, 400, "message"),
+        ({"message": " \n"}, JSON, 400, "the goal must be some text"),
         ({"message": 5}, JSON, 400, "message"),
         ({"message": "x" * 100_001}, JSON, 400, "100,000"),
         ({"message": "hi", "mode": "turbo"}, JSON, 400, "mode"),

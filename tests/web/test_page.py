@@ -59,6 +59,7 @@ def test_a_run_of_another_process_is_watched_live_then_paused_resumed_and_cancel
                 expect(lit(page)).to_have_text("Cooldown")
                 expect(step(page, 2)).not_to_contain_text("In progress")
                 expect(region(page, "Spend")).to_contain_text("uncertain")
+                expect(region(page, "Totals")).to_contain_text(re.compile("Uncertain.*No provider confirmed"))
                 assert finish(process).returncode == 4
             finally:
                 process.kill()

@@ -20,13 +20,20 @@ BROKEN_WORDS = """() => {
 }"""
 
 
+LOW_TARGETS = """() =>
+  [...document.querySelectorAll("a, button, select, summary, label, input:not(label *)")]
+  .filter((node) => node.checkVisibility() && node.getBoundingClientRect().height < 44)
+  .map((node) => node.outerHTML)"""
+
+
 def expect_it_fits(page):
+    assert page.evaluate(LOW_TARGETS) == []
     assert page.evaluate(BROKEN_WORDS) == []
     assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
 @pytest.mark.slow
-def test_on_a_phone_no_word_breaks_and_nothing_sticks_out(page, shared, tmp_path):
+def test_on_a_phone_no_word_breaks_nothing_sticks_out_and_a_finger_fits(page, shared, tmp_path):
     (tmp_path / "size").write_text("9\n")
     job = Workspace(tmp_path, score="cat size", minimize=True)
     money = {"price": (0, 10_000), "max_output_tokens": 1, "budget": "0.04", "cooldown": 0}

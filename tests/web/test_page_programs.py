@@ -3,6 +3,7 @@
 import re
 import shlex
 import sys
+import threading
 from decimal import Decimal
 
 import pytest
@@ -11,7 +12,7 @@ from playwright.sync_api import expect
 from loopwarden.amounts import show_dollars
 from loopwarden.outside import CodingAgent
 from tests.gateway.programs import Served, ToolLoop
-from tests.support.processes import cli, cli_json
+from tests.support.processes import cli, cli_json, start, until
 from tests.support.provider import Answer, Provider
 from tests.web.browsing import listed, opened, parts, press, region, standing, step, visit
 
@@ -68,6 +69,42 @@ def test_a_programs_calls_are_told_apart_by_conversation(page, show, relayed):
     expect(detail.locator(".call > summary")).to_have_text([re.compile(line) for line in lines])
     corners = region(page, "Spend").locator("polyline").get_attribute("points").split()
     assert len(corners) > 3  # the spend rises inside the step
+
+
+TALKER = """
+import json, os, sys, urllib.request
+
+for number in range(5):
+    messages = [{"role": "system", "content": "Obey.\\n" * 80}, {"role": "user", "content": f"call {number}"}]
+    body = json.dumps({"model": "test", "messages": messages}).encode()
+    headers = {"authorization": "Bearer " + os.environ["OPENAI_API_KEY"], "content-type": "application/json"}
+    url = os.environ["OPENAI_BASE_URL"] + "/chat/completions"
+    urllib.request.urlopen(urllib.request.Request(url, body, headers)).read()
+"""
+
+
+@pytest.mark.slow
+def test_a_live_programs_step_has_its_system_prompt_and_keeps_its_scroll_and_selection(
+    page, shared, tmp_path
+):
+    (tmp_path / "program.py").write_text(TALKER)
+    has_been_read = threading.Event()
+    with Provider(lambda seen: has_been_read.wait(60) and f"reply to {seen.messages[-1].text}") as server:
+        flags = ["--run-id", "talker", "--home", shared.home, "--budget", "1", *server.flags()]
+        with start("wrap", *flags, "--", sys.executable, "program.py", cwd=tmp_path) as process:
+            try:
+                until(lambda: server.count)
+                visit(page, shared, "talker")
+                system = opened(page, 1).locator("pre", has_text="Obey.").first
+                system.evaluate("node => { node.scrollTop = 200; getSelection().selectAllChildren(node) }")
+                has_been_read.set()
+                expect(standing(page)).to_have_text("Complete")
+                expect(step(page, 1).locator(".detail")).to_contain_text("reply to call 4")
+            finally:
+                has_been_read.set()
+                process.kill()
+    assert system.evaluate("node => node.scrollTop") == 200
+    assert page.evaluate("String(getSelection())").count("Obey.") == 80
 
 
 def test_show_names_each_conversation_of_a_program(shared, relayed):

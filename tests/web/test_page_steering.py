@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 from loopwarden import Agent, open_store, tool
 from loopwarden.testing import ScriptedModel
 from tests.support.postgres import shared_cluster
-from tests.support.processes import cli, cli_json, start, until
+from tests.support.processes import cli, cli_json, finish, start, until
 from tests.support.provider import Answer, Provider
 from tests.support.temporal import new_fleet, shared_temporal, worker
 from tests.web.browsing import listed, opened, parts, press, region, standing, step, visit
@@ -157,19 +157,68 @@ def test_words_from_the_box_wait_in_sight_and_reach_the_model_once(page, shared)
 
 
 @pytest.mark.slow
-def test_a_long_wait_says_when_it_will_go_on_and_calls_for_nobody(page):
-    with Provider([LIMIT, "done"]) as provider, serve(*provider.flags(), "--wait-out", "8h") as server:
-        run = server.post("runs", message="Wait for it", mode="live").json()["run_id"]
-        due = until(lambda: server.get(f"runs/{run}")["resume_at"])
-        at = page.evaluate("at => new Date(at * 1000).toLocaleTimeString([], {timeStyle: 'short'})", due)
-        visit(page, server)
-        expect(listed(page, "Wait for it")).to_contain_text(re.compile(f"Cooling down.*Goes on.*{at}"))
-        listed(page, "Wait for it").click()
-        expect(region(page, "Outcome")).to_contain_text(re.compile(f"goes on by itself.*{at}"))
-        expect(page).to_have_title("Wait for it · loopwarden")
-        press(page, "Pause")
-        press(page, "Resume")
-        expect(region(page, "Outcome")).to_have_text("Resultdone")
+def test_a_long_wait_counts_down_in_one_zone_and_its_own_process_tries_now_when_asked(page, shared):
+    with Provider([LIMIT, LIMIT, "done"]) as provider:
+        flags = ["--run-id", "waits", "--home", shared.home, "--wait-out", "8h", *provider.flags()]
+        with start("run", "Wait for it", *flags, env={"TZ": "JST-9"}) as process:
+            try:
+                page.clock.install()
+                visit(page, shared)
+                expect(listed(page, "Wait for it")).to_contain_text(re.compile("Goes on.*Cooling down"))
+                due = shared.get("runs/waits")["resume_at"]
+                at = page.evaluate(
+                    "at => new Date(at * 1000).toLocaleTimeString([], {timeStyle: 'short'})", due
+                )
+                listed(page, "Wait for it").click()
+                expect(region(page, "Outcome")).to_contain_text(re.compile(f"goes on by itself.*{at}.*429"))
+                expect(parts(opened(page, 1), "Wait")).to_contain_text("429")
+                expect(page.locator("main")).not_to_contain_text("JST")
+                expect(page).to_have_title(re.compile("Wait for it · loopwarden"))
+                page.clock.fast_forward("02:30:00")
+                expect(region(page, "Outcome")).to_contain_text("(in 2h ")
+                press(page, "Try now")
+                until(lambda: (shared.get("runs/waits")["resume_at"] or 0) not in (0, due))
+                assert provider.count == 2  # one try, and it waits again
+                press(page, "Try now")
+                expect(region(page, "Outcome")).to_have_text("Resultdone")
+                assert finish(process).returncode == 0
+            finally:
+                process.kill()
+    assert shared.post("runs/waits/retry").status_code == 409
+
+
+@pytest.mark.slow
+def test_a_raised_cap_shows_before_the_run_has_taken_it_up(page, shared):
+    money = {"price": (0, 10_000), "max_output_tokens": 1, "budget": "0.05", "cooldown": 0}
+    visit(page, shared, scripted(shared.home, "Raise me", echoes(1, 9), **money).run_id)
+    page.get_by_label("New cap").fill("0.75")
+    press(page, "Approve")
+    expect(region(page, "Next")).to_contain_text("This server cannot resume it")
+    expect(region(page, "Totals")).to_contain_text("of $0.75")
+    page.get_by_role("link", name="Runs").click()
+    expect(listed(page, "Raise me")).to_contain_text("of $0.75")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tools", [[], ["--tools", "tools.py"]], ids=["here", "in its own folder"])
+def test_an_ended_run_is_continued_with_a_hint_under_the_servers_cap(page, shared, tmp_path, tools):
+    (tmp_path / "tools.py").write_text(TOOLS)
+    with Provider([("clock", {}), "it is late"]) as provider:
+        flags = ["--max-steps", "1", "--home", shared.home, *tools, *provider.flags()]
+        old = cli_json("run", "Tell the time", *flags, cwd=tmp_path, status=3)["run_id"]
+        visit(page, shared, old)
+        page.get_by_label("Continue with").fill("--just say it")
+        page.get_by_label("Budget in $").fill("2")
+        press(page, "Continue")
+        expect(page.get_by_role("alert")).to_contain_text("at most $1.00")
+        page.get_by_label("Budget in $").clear()
+        press(page, "Continue")
+        expect(region(page, "Outcome")).to_contain_text("it is late")
+        expect(region(page, "Totals")).to_contain_text("of $1.00")  # the old run had no cap
+        expect(page.get_by_role("link", name=old)).to_be_visible()
+        again = shared.post(f"runs/{old}/continue", run_id=page.url.rpartition("/")[2])
+        assert (again.status_code, provider.count) == (202, 2)
+    assert "--just say it" in provider.requests[-1].messages[-1].text
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """How each kind of step reads, on the page and in the exported file."""
 
+import json
 import re
 
 import pytest
@@ -148,14 +149,54 @@ def test_a_live_list_says_when_an_open_step_holds_it_back_and_follows_again(page
     with live(shared.home, "long", max_steps=100) as reply:
         reply(*echoes(1, 2))
         visit(page, shared, "long")
-        opened(page, 1)
-        reply(*echoes(3, 44))
-        expect(page.get_by_role("button", name="Show 5 newer steps")).to_be_visible()
-        expect(parts(step(page, 1), "Result")).to_have_text("word 1")
+        expect(step(page, 3)).to_contain_text("In progress")
+        expect(parts(opened(page, 1), "Result")).to_be_visible()
+        step(page, 1).scroll_into_view_if_needed()
+        place = step(page, 1).bounding_box()["y"]
+        reply(*echoes(3, 42), *echoes(1, 1), *echoes(1, 1))  # the repeats add a card above the steps
+        expect(page.get_by_role("button", name="Show 42 newer steps")).to_be_visible()
+        assert step(page, 1).bounding_box()["y"] == pytest.approx(place, abs=2)
         step(page, 1).locator("> summary").click()
         expect(newest).to_have_attribute("data-step", "45")
         reply(*echoes(45, 46))
         expect(newest).to_have_attribute("data-step", "47")
+
+
+@pytest.mark.slow
+def test_opening_a_flagged_step_leaves_the_other_flagged_ones(page, shared):
+    script = [*echoes(1, 1), *echoes(1, 50), *echoes(50, 50), "done"]
+    visit(page, shared, scripted(shared.home, "twice", script, max_steps=100).run_id)
+    page.get_by_label("Flagged only").check()
+    expect(parts(opened(page, 2), "Result")).to_have_text("word 1")
+    expect(page.locator(".step > summary .number")).to_have_text(["52", "2"])
+
+
+@pytest.mark.slow
+def test_a_replay_has_the_changes_and_sub_agents_of_its_step(page, home, tmp_path):
+    helper = Agent(ScriptedModel(["one", "two"]), [], name="helper")
+    script = [("helper", {"task": "first"}), *sizes(5), ("helper", {"task": "second"}), *sizes(1)]
+    replay(page, home, scripted(home, "shrink", script, tools=[helper], **shrinking(tmp_path)).run_id)
+    page.get_by_role("tab", name="Changes").click()
+    helpers, lines = (
+        region(page, "Sub-agents").get_by_role("link"),
+        page.locator(".pane :is(.added, .removed)"),
+    )
+    for at, title, count, changes in (
+        (7, "2 gains: the score went from 9 to 1", 2, ["-9", "+1"]),
+        (4, "1 gain: the score went from 9 to 5", 1, ["-9", "+5"]),
+        (1, "No gain: the score stayed at 9", 0, []),
+    ):
+        page.get_by_role("slider").fill(str(at))
+        expect(page.locator("h1")).to_have_text(title)
+        expect(helpers).to_have_count(count)
+        expect(lines).to_have_text(changes)
+    page.get_by_role("slider").fill("4")
+    child = helpers.inner_text()
+    helpers.click()
+    expect(page.locator("h1")).to_have_text("first")
+    with page.expect_download() as download:
+        press(page, "Download JSON")
+    assert json.loads(download.value.path().read_text())["run"]["run_id"] == child
 
 
 @pytest.mark.slow

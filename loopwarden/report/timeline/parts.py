@@ -14,7 +14,8 @@ from loopwarden.amounts import ZERO, exactly, show_dollars
 from loopwarden.fsm import State
 from loopwarden.journal import events as ev
 from loopwarden.journal.codec import plain
-from loopwarden.optimise.wording import show_best_then, show_measured, show_score
+from loopwarden.optimise.wording import rounded, show_best_then, show_measured
+from loopwarden.report.summary import cause
 from loopwarden.report.timeline.rows import gain, summary
 from loopwarden.report.timeline.steps import ChildUse, HoldUse, Item, ModelUse, StoredStep, ToolUse
 from loopwarden.text import brief, counted
@@ -200,7 +201,7 @@ def _use(item: Item) -> Part | None:
 
 
 def _attempt(attempt: Attempt) -> list[str]:
-    score = show_measured(attempt) if attempt.baseline else show_score(attempt.score)
+    score = show_measured(attempt) if attempt.baseline else rounded(attempt.score, attempt.spread)
     return _given(
         attempt.passed is not None and f"check {check(attempt)}",
         tests(attempt) and f"{tests(attempt)} tests pass",
@@ -208,7 +209,7 @@ def _attempt(attempt: Attempt) -> list[str]:
         gain(attempt),
         attempt.best_then is not None and f"against {show_best_then(attempt)}",
         attempt.measurements > 1 and f"measured {attempt.measurements:,} times",
-        attempt.best is not None and f"best {show_score(attempt.best)}",
+        attempt.best is not None and f"best {rounded(attempt.best, attempt.spread)}",
         # With no score, all work stays, and there is nothing to say.
         not attempt.baseline and (attempt.score is not None and "kept" if attempt.kept else "not kept"),
     )
@@ -236,7 +237,7 @@ def _event(event: Item) -> Part | None:
             return Part("Budget", text, line=text)
         case ev.Waiting():
             line = f"waiting ({event.reason}): {event.detail}"
-            return Part("Wait", event.detail, event.reason.replace("_", " "), line=line)
+            return Part("Wait", cause(event.reason, event.detail), event.reason.replace("_", " "), line=line)
         case ev.ModelUp():
             return Part("Model", text := f"{event.model} answers again", line=text)
         case ev.Stopping():

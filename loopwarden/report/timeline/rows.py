@@ -15,14 +15,16 @@ from loopwarden.journal import events as ev
 from loopwarden.journal.codec import plain
 from loopwarden.journal.state import RunState
 from loopwarden.journal.store import RUN_FOLD
-from loopwarden.optimise.wording import show_gain
+from loopwarden.optimise.wording import rounded, show_gain
+from loopwarden.report.summary import cause
 from loopwarden.report.timeline.steps import Assembler, ChildUse, Item, ModelUse, StoredStep, ToolUse
 from loopwarden.text import brief, counted
 from loopwarden.workspace.record import Attempt
 
 _LINE = 120
+_FAILURES = {"check failed", "no score"}
 _TRAIL_SPACING = 1.02  # closer points would be one on the chart
-_SHOWN_OF_AN_ATTEMPT = ("passed", "score", "kept", "best", "spread", "tests")
+_SHOWN_OF_AN_ATTEMPT = ("passed", "score", "kept", "baseline", "best", "spread")
 
 
 @dataclass
@@ -40,6 +42,8 @@ class Row:
     """The version to beat, if it was measured in the same step as the attempt."""
     score: float | None = None
     """What a plain Controller's evaluator returned, if that is a number."""
+    headline: str = ""
+    """What the run had achieved, if the step changed that."""
     has_diff: bool = False
     cost: float = 0.0
     verdict: str = ""
@@ -52,6 +56,7 @@ class Row:
     """Where the run stood at some of an outside program's calls, since such a step can last all night."""
 
     # Where the run stood when the step ended. `spent` and `cap` are in the unit of its budget.
+    at: float = 0.0
     elapsed: float = 0.0
     spent: float = 0.0
     uncertain: float = 0.0
@@ -131,7 +136,7 @@ class Timeline:
         event = entry.event
         if not isinstance(event, ev.Resumed):  # so time spent parked is left out
             self._elapsed += max(0.0, entry.at - self._at)
-        row.last_seq, row.elapsed = entry.seq, round(self._elapsed, 4)
+        row.last_seq, row.at, row.elapsed = entry.seq, entry.at, round(self._elapsed, 4)
         if isinstance(event, ev.Moved):
             if self._state:
                 self.moves[self._state, event.to] += 1
@@ -148,6 +153,8 @@ class Timeline:
             if not row.trail or row.elapsed > row.trail[-1]["elapsed"] * _TRAIL_SPACING:
                 spent, uncertain = self._in_its_unit()
                 row.trail.append({"elapsed": row.elapsed, "spent": spent, "uncertain": uncertain})
+        elif isinstance(event, ev.Headline):
+            row.headline = event.text
         elif isinstance(event, ev.Capped):
             self._cap = event.cap
         elif isinstance(event, ev.Answered):
@@ -228,7 +235,7 @@ def _add(row: Row, item: Item) -> None:
             row.mark("error")
         case ev.Evaluation():
             row.outcome = row.outcome or brief(item.feedback, _LINE)
-            if row.attempt and (row.attempt["score"] is not None or row.attempt["passed"] is False):
+            if row.attempt and (row.attempt["score"] is not None or _FAILURES.intersection(row.marks)):
                 pass  # the attempt says it better, and a scored run is seldom done
             elif row.title != "answer":
                 row.verdict = "done" if item.done else "not done"
@@ -240,7 +247,7 @@ def _add(row: Row, item: Item) -> None:
         case ev.Crossed() if item.action != "continue":
             row.mark(item.action)
         case ev.Waiting() | ev.Stopping():
-            row.outcome = (row.title and row.outcome) or brief(item.detail, _LINE)
+            row.outcome = (row.title and row.outcome) or brief(cause(item.reason, item.detail), _LINE)
         case ev.Answered():
             row.mark("approved" if item.approved else "denied")
         case ev.Said():
@@ -249,10 +256,32 @@ def _add(row: Row, item: Item) -> None:
             row.mark("compacted")
         case Attempt():
             row.baseline = None if item.baseline else row.attempt
-            row.attempt = {key: plain(getattr(item, key)) for key in _SHOWN_OF_AN_ATTEMPT}
-            row.attempt["gain"] = gain(item)
+            row.attempt = _attempt(item)
             if item.passed is False:
                 row.mark("check failed")
+            elif row.attempt["cause"]:
+                row.mark("no score")
+
+
+def _attempt(attempt: Attempt) -> dict[str, Any]:
+    """Only a version that may be the best one has the names of its tests."""
+    tests = plain(attempt.tests)
+    if tests and not (attempt.kept or attempt.baseline):
+        tests = {key: tests[key] for key in ("passing", "total")}
+    return {key: plain(getattr(attempt, key)) for key in _SHOWN_OF_AN_ATTEMPT} | {
+        "rounded": None if attempt.score is None else float(rounded(attempt.score, attempt.spread)),
+        "gain": gain(attempt),
+        "tests": tests,
+        "cause": _why_no_score(attempt),
+    }
+
+
+def _why_no_score(attempt: Attempt) -> str:
+    """The end of what the score printed, if one was due and none came."""
+    due = attempt.passed is None or (attempt.passed and attempt.best is not None)
+    if attempt.score is not None or attempt.doubt or not due:
+        return ""
+    return brief(attempt.output.strip().rpartition("\n")[2], 2 * _LINE) or "It printed nothing."
 
 
 def _value(value: object) -> str:

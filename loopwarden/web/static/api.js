@@ -4,14 +4,19 @@ const TOKEN = "loopwarden-token";
 const RETRY = 1000;
 const [POLL, HIDDEN_POLL] = [2000, 15_000];
 
-export const setToken = (token) => localStorage.setItem(TOKEN, token);
+// A token is kept only once the server has taken it, so that an old link cannot lock the other tabs.
+let offered = null;
+export const offerToken = (token) => (offered = token);
 
 /** It emits "locked" when the token is refused, and "reached" with whether the server answered. */
 export const server = new EventTarget();
 const tell = (name, detail) => server.dispatchEvent(new CustomEvent(name, { detail }));
 
 export async function send(path, { body, signal } = {}) {
-  const headers = { Authorization: `Bearer ${encodeToken()}`, "Content-Type": "application/json" };
+  const trying = offered;
+  // Anything that a header cannot carry makes a wrong token, and not a failure to connect.
+  const token = (trying ?? localStorage.getItem(TOKEN) ?? "").replace(/[^!-~]/g, "?");
+  const headers = { Authorization: `Bearer ${token}`, "Content-Type": "application/json" };
   let response;
   try {
     response = await fetch(`api/${path}`, {
@@ -25,14 +30,20 @@ export async function send(path, { body, signal } = {}) {
     throw new Error("The server cannot be reached.", { cause: error });
   }
   tell("reached", true);
+  if (trying && response.ok) localStorage.setItem(TOKEN, trying);
+  if (trying && (response.ok || response.status === 401)) offered = null;
   if (response.ok) return response;
+  if (response.status === 401 && trying) return send(path, { body, signal });
   if (response.status === 401) tell("locked");
   const { error = `The server answered ${response.status}.` } = await response.json().catch(() => ({}));
   throw Object.assign(new Error(error), { status: response.status });
 }
 
-// Anything that a header cannot carry makes a wrong token, and not a failure to connect.
-const encodeToken = () => (localStorage.getItem(TOKEN) ?? "").replace(/[^!-~]/g, "?");
+/** An id for a new run, so that a start whose reply was lost can be sent again. */
+export const newId = () =>
+  Array.from(crypto.getRandomValues(new Uint8Array(6)), (byte) => byte.toString(16).padStart(2, "0")).join(
+    "",
+  );
 
 export const get = async (path, signal) => (await send(path, { signal })).json();
 

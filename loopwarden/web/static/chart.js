@@ -1,4 +1,4 @@
-// Spend and score against the time for which the run has been working.
+// Spend, score and passing tests against the time for which the run has been working.
 
 import { fill, h, svg } from "./dom.js";
 import { amount, duration, figure } from "./format.js";
@@ -42,7 +42,11 @@ export function spendPlot(points, cap, { unit, thresholds }) {
         : "no cap",
     range: [0, top],
     label: (value) => (unit !== "usd" ? figure(value) : top > 3 ? `$${figure(value)}` : amount(value, unit)),
-    lines: cap ? Object.entries(thresholds).map(([name, share]) => [name, share, (cap * share) / 100]) : [],
+    lines: Object.entries(cap ? thresholds : {}).map(([name, share]) => [
+      name,
+      `${share}% ${name}`,
+      (cap * share) / 100,
+    ]),
     marks(x, y) {
       const edge = (value) => line.map((point) => `${x(point.elapsed)},${y(value(point))}`);
       const [total, sure] = [edge((point) => point.spent), edge((point) => point.spent - point.uncertain)];
@@ -72,12 +76,14 @@ function numberPlot(rows) {
   return {
     points,
     say: ({ score }) => figure(score),
-    summary: `latest ${figure(points.at(-1).score)}`,
+    summary: `latest ${figure(+points.at(-1).score.toPrecision(6))}`,
     range: around(shown.map((point) => point.score)),
     label: figure,
     lines: [],
     marks: (x, y) => [
-      svg("polyline.line", { points: shown.map(({ elapsed, score }) => `${x(elapsed)},${y(score)}`).join(" ") }),
+      svg("polyline.line", {
+        points: shown.map(({ elapsed, score }) => `${x(elapsed)},${y(score)}`).join(" "),
+      }),
       shown.map(({ elapsed, score }) => svg("circle.dot.kept", { cx: x(elapsed), cy: y(score), r: 2.5 })),
     ],
   };
@@ -85,17 +91,23 @@ function numberPlot(rows) {
 
 export function scorePlot(rows) {
   const points = rows
-    .flatMap((row, at) => [{ step: row.step, elapsed: rows[at - 1]?.elapsed ?? 0, attempt: row.baseline }, row])
+    .flatMap((row, at) => [
+      { step: row.step, elapsed: rows[at - 1]?.elapsed ?? 0, attempt: row.baseline },
+      row,
+    ])
     .filter((point) => Number.isFinite(point.attempt?.score));
   if (!points.length) return numberPlot(rows);
   const shown = thinned(points, (point) => point.attempt.score);
   const bests = shown.filter((point) => Number.isFinite(point.attempt.best));
   const ends = ({ score, spread }) => [score - (spread ?? 0), score + (spread ?? 0)];
-  const values = [...shown.flatMap((point) => ends(point.attempt)), ...bests.map((point) => point.attempt.best)];
+  const values = [
+    ...shown.flatMap((point) => ends(point.attempt)),
+    ...bests.map((point) => point.attempt.best),
+  ];
   return {
     points,
     say: ({ attempt }) =>
-      `${figure(attempt.score)}${attempt.gain && ` (${attempt.gain})`}, ${attempt.kept ? "kept" : "not kept"}`,
+      `${figure(attempt.rounded)}${attempt.gain && ` (${attempt.gain})`}, ${attempt.kept ? "kept" : "not kept"}`,
     summary: [h("i.swatch.kept"), "kept", h("i.swatch.dropped"), "not kept"],
     range: around(values),
     label: figure,
@@ -113,6 +125,39 @@ export function scorePlot(rows) {
         ),
       shown.map(({ elapsed, attempt }) =>
         svg(`circle.dot${attempt.kept ? ".kept" : ""}`, { cx: x(elapsed), cy: y(attempt.score), r: 3 }),
+      ),
+    ],
+  };
+}
+
+/** Each attempt's passing tests. The line follows the version that was kept. */
+export function testsPlot(rows) {
+  const points = rows.filter((row) => row.attempt?.tests?.total);
+  if (!points.length) return null;
+  const passing = ({ attempt }) => attempt.tests.passing;
+  const isKept = ({ attempt }) => attempt.kept || attempt.baseline;
+  const kept = thinned(points.filter(isKept), passing);
+  if (kept.length) kept.push({ ...kept.at(-1), elapsed: points.at(-1).elapsed });
+  const total = points.reduce((most, { attempt }) => Math.max(most, attempt.tests.total), 0);
+  return {
+    points,
+    say: (point) => `${figure(passing(point))} of ${figure(point.attempt.tests.total)} pass`,
+    summary: [h("i.swatch.kept"), "kept", h("i.swatch.dropped"), "not kept"],
+    range: [0, total],
+    label: (value) => (Number.isInteger(value) ? figure(value) : ""),
+    lines: [["tests", `all ${figure(total)}`, total]],
+    marks: (x, y) => [
+      svg("path.line", {
+        d: kept
+          .map((point, i) => `${i ? "H" : "M"}${x(point.elapsed)} ${i ? "V" : ""}${y(passing(point))}`)
+          .join(""),
+      }),
+      thinned(points, passing).map((point) =>
+        svg(`circle.dot${isKept(point) ? ".kept" : ""}`, {
+          cx: x(point.elapsed),
+          cy: y(passing(point)),
+          r: 3,
+        }),
       ),
     ],
   };
@@ -149,7 +194,7 @@ function drawPlot(plot, width, readout, onpick) {
   const [low, high] = plot.range;
   const levels = ticks(low, high, 6);
   const left = 12 + 6.5 * Math.max(...levels.map((level) => plot.label(level).length));
-  const right = width - (plot.lines.length ? 94 : 14);
+  const right = width - Math.max(14, ...plot.lines.map(([, text]) => 16 + 6.5 * text.length));
   const span = plot.points.at(-1)?.elapsed || 1;
   const x = (elapsed) => +(left + ((right - left) * elapsed) / span).toFixed(1);
   const y = (value) => +(FLOOR - ((FLOOR - TOP) * (value - low)) / (high - low)).toFixed(1);
@@ -197,12 +242,12 @@ function drawPlot(plot, width, readout, onpick) {
 /** The lines lie close together, so their labels fan out. */
 function thresholdLines(lines, left, right, y) {
   let above = -Infinity;
-  return lines.toReversed().map(([name, share, value]) => {
+  return lines.toReversed().map(([name, text, value]) => {
     above = Math.max(y(value) - 5, above + LABEL_HEIGHT);
     return svg(
       `g.threshold.${name}`,
       svg("path", { d: `M${left},${y(value)} H${right} L${right + 10},${above}` }),
-      svg("text", { x: right + 13, y: above, dy: "0.35em" }, `${share}% ${name}`),
+      svg("text", { x: right + 13, y: above, dy: "0.35em" }, text),
     );
   });
 }

@@ -1,6 +1,6 @@
 // What opens under a step, and the two long texts of a run: its diff and its report.
 
-import { button, clipped, h } from "./dom.js";
+import { button, clipped, h, reconcile, refresh } from "./dom.js";
 import { counted, figure, runLink, tag } from "./format.js";
 
 const SHOWN_CHARACTERS = 20_000;
@@ -14,32 +14,35 @@ export function stepLinks(steps, onpick) {
   return steps.length > 0 && h("span.links", steps.length > 1 ? "steps" : "step", steps.map(link));
 }
 
-/** The server has put the parts together, and in words. `unfolded` has the labels of those that are open. */
-export function partsView(parts, onpick, unfolded = new Set()) {
-  function entry({ label, name, text, tag: mark, blocks = [], bad, facts = [], steps = [], runs = [] }) {
-    const links = [stepLinks(steps, onpick), runs.map((id) => h("code", runLink(id)))];
-    return h(
-      "dl",
-      h("dt", label),
+/** Items for `reconcile`, from parts that the server has put together and in words. */
+export function partItems(parts, onpick) {
+  // Its facts come later than the rest, as a request's do with its reply.
+  function entry({ facts = [], ...part }) {
+    const { label, name, text, tag: mark, blocks = [], bad, steps = [], runs = [] } = part;
+    const links = () => [stepLinks(steps, onpick), runs.map((id) => h("code", runLink(id)))];
+    const build = () =>
       h(
-        "dd",
-        h("p", name && h("code", name), text, mark && tag(mark), links),
-        blocks.map((block) => blockView(...block, bad)),
-        aside(...facts),
-      ),
-    );
+        "dl",
+        h("dt", label),
+        h(
+          "dd",
+          h("p", name && h("code", name), text, mark && tag(mark), links()),
+          blocks.map((block) => blockView(...block, bad)),
+          h("p.aside"),
+        ),
+      );
+    return [part, build, (node) => refresh(node.lastChild.lastChild, facts, () => facts.join(" · "))];
   }
 
-  function folded({ label, name, text, tag: mark, facts = [], inside }) {
-    const ontoggle = () => (node.open ? unfolded.add(label) : unfolded.delete(label));
-    const line = h(
-      "summary",
+  function folded({ inside, ...part }) {
+    const { label, name, text, tag: mark, facts = [] } = part;
+    const line = () => [
       h("span.number", label),
       h("span.what", name && h("code", name), h("span", text)),
       h("span.marks", mark && tag(mark), h("small", facts.join(" · "))),
-    );
-    const node = h("details.call", { open: unfolded.has(label), ontoggle }, line, inside.map(entry));
-    return node;
+    ];
+    const summary = ["summary", () => h("summary"), (node) => refresh(node, part, line)];
+    return [label, () => h("details.call"), (node) => reconcile(node, [summary, ...inside.map(entry)])];
   }
 
   return parts.map((part) => (part.inside ? folded(part) : entry(part)));

@@ -42,6 +42,38 @@ export function refresh(node, data, build) {
   (controls.find((each) => name(each) === name(focused)) ?? controls[0])?.focus({ preventScroll: true });
 }
 
+const childrenOf = new WeakMap();
+
+/**
+ * Give a node a child for each `[key, build, update]`. A child whose key is as before stays where it is, and
+ * so keeps its scroll and its selection. `update`, if there is one, is called with the child, old or new.
+ */
+export function reconcile(node, items) {
+  const [old, now] = [childrenOf.get(node) ?? new Map(), new Map()];
+  for (const [data, build, update] of items.filter(Boolean)) {
+    let key = JSON.stringify(data);
+    if (now.has(key)) key += now.size;
+    now.set(key, old.get(key) ?? build());
+    update?.(now.get(key));
+  }
+  childrenOf.set(node, now);
+  const wanted = new Set(now.values());
+  for (const child of [...node.children]) if (!wanted.has(child)) child.remove();
+  [...wanted].forEach((child, at) => {
+    if (node.children[at] !== child) node.insertBefore(child, node.children[at] ?? null);
+  });
+}
+
+/** Make a change, and then scroll so that the first of `selector` that was in view has not moved. */
+export function holdingStill(selector, change) {
+  const top = (node) => node.getBoundingClientRect().top;
+  const inView = (node) => top(node) < innerHeight && node.getBoundingClientRect().bottom > 0;
+  const anchor = [...document.querySelectorAll(selector)].find(inView);
+  const before = anchor && top(anchor);
+  change();
+  if (anchor?.isConnected) scrollBy(0, top(anchor) - before);
+}
+
 export const button = (label, onclick, attributes = {}) =>
   h("button", { type: "button", onclick, ...attributes }, label);
 
@@ -58,7 +90,9 @@ export const card = (title, ...children) =>
 
 export const empty = (text) => h("p.empty", text);
 
-export const problem = (error) => h("p.problem", { role: "alert" }, error.message);
+/** Only a failure to reach the server has a `cause`. */
+export const problem = (error) =>
+  h(`p.problem${error.cause ? ".unreached" : ""}`, { role: "alert" }, error.message);
 
 /** Fill a node with what a promise gives, or with why it failed. */
 export async function load(node, promise, build) {
@@ -67,7 +101,8 @@ export async function load(node, promise, build) {
     const data = await promise;
     refresh(node, data, () => build(data));
   } catch (error) {
-    refresh(node, error.message, () => problem(error));
+    drawnFrom.delete(node);
+    fill(node, problem(error));
   }
 }
 

@@ -1,6 +1,6 @@
 // Numbers, times and statuses in words.
 
-import { h } from "./dom.js";
+import { fill, h } from "./dom.js";
 
 export const figure = (value) => value.toLocaleString("en-US", { maximumSignificantDigits: 10 });
 
@@ -42,18 +42,56 @@ export const when = (epoch) =>
     minute: "2-digit",
   });
 
+const untilThen = (epoch) => {
+  const left = Math.ceil(epoch - Date.now() / 1000);
+  return left > 0 ? `in ${duration(left)}` : "now";
+};
+
+/** When a wait ends, with a count that `countDown` keeps true. */
+export const dueAt = (epoch) => [when(epoch), " (", h("time", { "data-due": epoch }, untilThen(epoch)), ")"];
+
+export function countDown() {
+  for (const node of document.querySelectorAll("[data-due]")) fill(node, untilThen(node.dataset.due));
+}
+
+/** An approval's new cap counts at once, though no driver may have taken it up yet. */
+export const capOf = (run) => run.answer?.budget ?? run.budget;
+
+export const isDemo = (run) => run.model === "demo";
+
+/** The last part of a path. */
+export const folderName = (path) => path.split(/[\\/]/).findLast(Boolean) ?? path;
+
+/** Why a run stopped or waits, in a word or two. Having measured its work, it may well have gained. */
+export const reasonOf = ({ degraded, stop_reason: reason, achieved }) =>
+  degraded && reason ? (reason === "no_improvement" && achieved ? "no further progress" : words(reason)) : "";
+
 /** What a run has spent in its budget's unit. Its summary does not count model calls. */
 export const spentBy = (run) =>
   ({ usd: run.cost, tokens: run.tokens_used, tool_calls: run.tool_calls })[run.budget_unit];
 
 const TONES = {
   good: ["complete", "done", "best", "approved", "kept", "passed"],
-  busy: ["running", "cached"],
-  wary: ["waiting", "stopped", "interrupted", "warn", "cooldown", "escalate", "nudge", "refuse", "uncertain"],
-  bad: ["failed", "error", "stop", "denied"],
+  busy: ["running", "working", "cached"],
+  wary: [
+    "waiting",
+    "stopped",
+    "interrupted",
+    "blocked",
+    "warn",
+    "cooldown",
+    "escalate",
+    "nudge",
+    "refuse",
+    "uncertain",
+  ],
+  bad: ["failed", "error", "stop", "denied", "no score"],
 };
 
 export const tone = (name) => Object.keys(TONES).find((each) => TONES[each].includes(name)) ?? "plain";
+
+/** A stop is the usual end of a night's work, so it is no warning if the run has a result to show. */
+export const runTone = (run) => (run.status === "stopped" && run.achieved ? "plain" : tone(run.status));
 
 export const runLink = (id) => h("a", { href: `#/runs/${id}` }, id);
 
@@ -82,6 +120,6 @@ export function status(run) {
     ? [run.shortfall, run.shortfall === "goal failed" ? "bad" : "wary"]
     : run.status === "waiting" || (run.needs_person && run.status === "parked")
       ? ["needs you", "wary"]
-      : [isResting(run) ? "cooling down" : run.status, tone(run.status)];
+      : [isResting(run) ? "cooling down" : run.status, runTone(run)];
   return h(`span.status.${colour}`, capital(name));
 }

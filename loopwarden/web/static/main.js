@@ -1,7 +1,8 @@
 // The served page's entry: the token, and which view the address asks for.
 
-import { get, server, setToken, sleep } from "./api.js";
+import { get, offerToken, server, sleep } from "./api.js";
 import { card, fill, form, h, problem } from "./dom.js";
+import { countDown } from "./format.js";
 import { home } from "./home.js";
 import { watch } from "./watch.js";
 
@@ -13,7 +14,7 @@ async function route() {
   const { signal } = (visit = new AbortController());
   const [, token] = location.hash.match(/^#token=(.+)/) ?? [];
   if (token) {
-    setToken(token);
+    offerToken(token);
     history.replaceState(null, "", "#/");
   }
   const [, run] = location.hash.match(/^#\/runs\/(.+)/) ?? [];
@@ -36,7 +37,7 @@ function askForToken() {
   const again = main.querySelector(".lock");
   const field = h("input", { type: "password", required: true, autocomplete: "off", "aria-label": "Token" });
   const unlock = () => {
-    setToken(field.value.trim().replace(/^.*#token=/, ""));
+    offerToken(field.value.trim().replace(/^.*#token=/, ""));
     route();
   };
   const help = h("p", "Open the link that ", h("code", "loopwarden serve"), " printed, or enter its token.");
@@ -52,9 +53,14 @@ function askForToken() {
 }
 
 server.addEventListener("locked", askForToken);
-server.addEventListener("reached", ({ detail: reached }) =>
-  fill(document.getElementById("connection"), !reached && h("span.status.bad", "Reconnecting")),
-);
+server.addEventListener("reached", ({ detail: reached }) => {
+  fill(document.getElementById("connection"), !reached && h("span.status.bad", "Reconnecting"));
+  if (!reached) return;
+  for (const each of main.querySelectorAll(".unreached")) {
+    each.replaceWith(h("p.aside.back", { role: "status" }, "The server is back. Try that again."));
+  }
+});
 history.scrollRestoration = "manual"; // the browser would try before the list has loaded
 addEventListener("hashchange", route);
+setInterval(countDown, 1000);
 route();

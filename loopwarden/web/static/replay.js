@@ -2,18 +2,50 @@
 
 import { button, fill, h } from "./dom.js";
 import { figure } from "./format.js";
-import { runView, save } from "./run.js";
+import { CHILDREN_A_PAGE, runView, save } from "./run.js";
 
 const BEAT = 1200;
+const UNDER_WAY = {
+  status: "running",
+  replaying: true,
+  degraded: true,
+  needs_person: false,
+  stop_reason: null,
+  answer: null,
+  content: "",
+  shortfall: "",
+  handover: "",
+  branch: "",
+};
 
 const { record, runs } = JSON.parse(document.getElementById("data").textContent);
 let timer = 0;
 
-function sourceFor(id) {
-  const { parts, diff, diffs, report } = runs[id];
-  const family = Object.values(runs).map(({ view }) => view.run);
-  const children = family.filter((run) => run.parent === id).reverse();
+const recordOf = (id, within = record) =>
+  within.run.run_id === id ? within : within.children.map((child) => recordOf(id, child)).find(Boolean);
+
+/** The runs below this one, newest first, as they stood at the end of `row`, or else at the very end. */
+function childrenAt(id, row) {
+  const below = Object.values(runs).filter(({ view }) => view.run.parent === id);
+  const then = ({ view: { run, steps } }) => {
+    if (!row || run.updated <= row.at) return run;
+    const cost = steps.findLast((each) => each.at <= row.at)?.total_cost ?? 0;
+    return { ...run, ...UNDER_WAY, cost };
+  };
+  return below
+    .filter(({ view }) => !row || view.run.created <= row.at)
+    .map(then)
+    .reverse();
+}
+
+/** `at()` gives the row that the replay is at, if that is not the last. */
+function sourceFor(id, at) {
+  const { parts, diff, diffs, so_far: soFar, report } = runs[id];
   const note = `This file has the diffs of only the last ${figure(Object.keys(diffs).length)} steps that changed files.`;
+  const diffUpTo = (row) => {
+    const [, text] = soFar.find(([step]) => step <= row.step) ?? [0, ""];
+    return text ?? { note: "This file does not have the changes up to this step." };
+  };
   return {
     live: false,
     has: (other) => Object.hasOwn(runs, other),
@@ -21,25 +53,18 @@ function sourceFor(id) {
       parts: parts[step].slice(offset, offset + limit),
       total: parts[step].length,
     }),
-    children: async (offset, limit) => children.slice(offset, offset + limit),
-    diff: async (step) => (step ? (diffs[step] ?? { note }) : diff),
-    report: async () => report,
-    download: async () => save(record.run.run_id, JSON.stringify(record)),
+    children: async (offset, limit) => childrenAt(id, at()).slice(offset, offset + limit),
+    diff: async (step) => (step ? (diffs[step] ?? { note }) : at() ? diffUpTo(at()) : diff),
+    report: async () => ({ ...report, note: at() && "This is the report of the whole run." }),
+    download: async () => save(id, JSON.stringify(recordOf(id))),
   };
 }
 
 /** The run as it stood when the last of `rows` ended. */
 function standing(ended, rows) {
   const row = rows.at(-1);
-  const run = {
-    ...ended,
-    status: "running",
-    replaying: true,
-    degraded: true,
-    stop_reason: null,
-    content: "",
-  };
-  Object.assign(run, { shortfall: "", needs_person: false, held: 0, cost_outside: 0, unknown: row.pruned });
+  const achieved = rows.findLast((each) => each.headline)?.headline ?? "";
+  const run = { ...ended, ...UNDER_WAY, achieved, held: 0, cost_outside: 0, unknown: row.pruned };
   Object.assign(run, {
     steps: row.step,
     budget: row.cap,
@@ -53,14 +78,16 @@ function standing(ended, rows) {
     if (state) moves[`${state} ${next}`] = (moves[`${state} ${next}`] ?? 0) + 1;
     state = next;
   }
-  return { run, state, moves };
+  return { run, state, moves, tasks: [] };
 }
 
 function replay() {
   const wanted = location.hash.replace("#/runs/", "");
   const id = Object.hasOwn(runs, wanted) ? wanted : record.run.run_id;
   const { view } = runs[id];
-  const page = runView(view, sourceFor(id));
+  let early; // the row that it is at, unless that is the last
+  const source = sourceFor(id, () => early);
+  const page = runView(view, source);
   const total = view.steps.length;
   const slider = h("input", { type: "range", min: 1, max: total, value: total, "aria-label": "Step" });
   const [position, play] = [h("output"), button("Play", () => playing(!timer), { class: "primary" })];
@@ -70,7 +97,10 @@ function replay() {
     const rows = view.steps.slice(0, +slider.value);
     const row = rows.at(-1);
     page.steps.closeAll();
-    page.show({ ...view, state: view.run.state, rows, ...(rows.length < total && standing(view.run, rows)) });
+    early = rows.length < total && row;
+    const below = childrenAt(id, early);
+    const family = { children: below.slice(0, CHILDREN_A_PAGE), child_count: below.length };
+    page.show({ ...view, state: view.run.state, rows, ...family, ...(early && standing(view.run, rows)) });
     if (rows.length === total) playing(false);
     if (!row) return;
     page.steps.open(row.step);

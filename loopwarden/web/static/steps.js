@@ -1,7 +1,7 @@
 // The timeline, newest first. Only a page of it is ever in the document, however long the run.
 
-import { diffView, partsView } from "./detail.js";
-import { button, empty, fill, form, h, load, paced, pager, refresh } from "./dom.js";
+import { diffView, partItems } from "./detail.js";
+import { button, empty, fill, form, h, paced, pager, problem, reconcile, refresh } from "./dom.js";
 import { counted, dollars, figure, tag } from "./format.js";
 
 const [PAGE, PARTS_A_PAGE] = [40, 50];
@@ -59,32 +59,48 @@ export function timeline(source, onpick) {
   function stepItem(step) {
     let row;
     let offset = 0;
-    const [summary, body, unfolded] = [h("summary"), h("div.detail"), new Set()];
+    let spreadOut = false; // a step's few calls are shown in full, and must not fold up as more arrive
+    const [summary, body] = [h("summary"), h("div.detail", empty("Loading…"))];
     const node = h("details.step", { "data-step": step, ontoggle }, summary, body);
 
-    function fetchParts() {
-      const wanted = [source.parts(step, offset, PARTS_A_PAGE), row.has_diff && source.diff(step), offset];
-      const turn = (to) => {
-        offset = to;
-        fetchParts();
-      };
-      return load(body, Promise.all(wanted), ([{ parts, total }, diff, at]) => [
-        row.pruned && h("p.aside", "The detail of this step has been pruned."),
-        total || row.pruned
-          ? partsView(parts, onpick, unfolded)
-          : empty("Nothing more is recorded for this step."),
-        pager({ offset: at, size: PARTS_A_PAGE, total }, turn, ["Earlier", "Later"]),
-        diff && h("dl", h("dt", "Changes"), h("dd", diff.note ? h("p.aside", diff.note) : diffView(diff))),
-      ]);
+    async function fetchParts() {
+      const at = offset;
+      try {
+        const wanted = [source.parts(step, at, PARTS_A_PAGE), row.has_diff && source.diff(step)];
+        const [{ parts, total }, diff] = await Promise.all(wanted);
+        if (at === offset) reconcile(body, detail(parts, total, diff));
+      } catch (error) {
+        reconcile(body, [[error.message, () => problem(error)]]);
+      }
     }
     const reload = paced(fetchParts);
 
+    function detail(parts, total, diff) {
+      spreadOut ||= parts.some((part) => part.label === "Request");
+      const paging = { offset, size: PARTS_A_PAGE, total };
+      const changes = () => (diff.note ? h("p.aside", diff.note) : diffView(diff));
+      return [
+        row.pruned && ["pruned", () => h("p.aside", "The detail of this step has been pruned.")],
+        !(total || row.pruned) && ["none", () => empty("Nothing more is recorded for this step.")],
+        ...partItems(spreadOut ? parts.flatMap((part) => part.inside ?? part) : parts, onpick),
+        total > PARTS_A_PAGE && [paging, () => pager(paging, turn, ["Earlier", "Later"])],
+        diff && [diff, () => h("dl", h("dt", "Changes"), h("dd", changes()))],
+      ];
+    }
+
+    async function turn(to) {
+      [offset, spreadOut] = [to, false];
+      await fetchParts();
+      summary.scrollIntoView({ block: "nearest" });
+    }
+
     function ontoggle() {
       if (node.open) reload();
-      // New steps must not push the one being read off the page.
+      else spreadOut = false;
+      // While a step is open, no row is added above it.
       if (!source.live || (top !== Infinity && !reading)) return;
-      const oldest = [...list.querySelectorAll(".step[open]")].at(-1);
-      [top, reading] = oldest ? [+oldest.dataset.step + PAGE - 1, true] : [Infinity, false];
+      reading = list.querySelector(".step[open]") !== null;
+      top = reading ? Math.min(top, rows.at(-1).step) : Infinity;
       draw();
     }
 
@@ -111,7 +127,7 @@ export function timeline(source, onpick) {
     open(wanted) {
       const { step } = rows.findLast((row) => row.step <= wanted) ?? rows[0] ?? {};
       if (rows.length && !items.has(step)) {
-        flagged.checked = false;
+        flagged.checked &&= rows.some((row) => row.step === step && row.marks.length);
         turnTo(step + PAGE / 4);
       }
       const item = items.get(step);
@@ -139,13 +155,15 @@ function stepLine({ step, title, outcome, marks, verdict, attempt, cost, pruned 
       verdict && tag(verdict),
       isBest && tag("best"),
       attempt?.passed === true && tag("passed"),
+      attempt?.tests && h("small", `${figure(attempt.tests.passing)} of ${figure(attempt.tests.total)} pass`),
       attempt?.gain && h("small", attempt.gain),
       scored &&
         h(
           `span.tag.${attempt.kept ? "good" : "plain"}`,
-          `${figure(attempt.score)} · ${attempt.kept ? "kept" : "not kept"}`,
+          `${figure(attempt.rounded)} · ${attempt.kept ? "kept" : "not kept"}`,
         ),
     ),
     h("span.cost", cost > 0 && dollars(cost)),
+    attempt?.cause && h("small.cause", attempt.cause),
   ];
 }

@@ -1,10 +1,12 @@
 // Following a run on the served page.
 
 import { follow, get, poll, send } from "./api.js";
-import { empty, fill } from "./dom.js";
+import { empty, fill, holdingStill } from "./dom.js";
 import { entitle } from "./format.js";
 import { runView, save } from "./run.js";
 import { steering } from "./steering.js";
+
+const READING = ".step[open]";
 
 export async function watch(main, id, server, signal) {
   const path = `runs/${encodeURIComponent(id)}`;
@@ -24,7 +26,7 @@ export async function watch(main, id, server, signal) {
   poll(signal, async () => {
     server = await get("status", signal);
     entitle(server, name);
-    if (latest) steer(latest, server);
+    if (latest) holdingStill(READING, () => steer(latest, server));
   });
   for await (const [kind, data] of follow(`${path}/stream`, signal)) {
     if (kind === "end" || signal.aborted) return;
@@ -36,8 +38,10 @@ export async function watch(main, id, server, signal) {
       const first = data.steps[0]?.step ?? Infinity;
       rows = rows.filter((row) => row.step < first).concat(data.steps);
       if (!view.node.isConnected) fill(main, view.node);
-      view.show({ ...data, rows, state: data.run.state });
-      steer((latest = data), server);
+      holdingStill(READING, () => {
+        view.show({ ...data, rows, state: data.run.state });
+        steer((latest = data), server);
+      });
     }
   }
 }
