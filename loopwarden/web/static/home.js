@@ -149,6 +149,10 @@ function runLine(run) {
     (fact) => fact && h("span", fact),
   );
   const next = nextStep(run);
+  // Code that made no call through the run may have spent unseen.
+  const uncounted = run.own_login
+    ? "not counted"
+    : !(run.cost || run.tokens_used || spent) && "no call counted";
   return h(
     "li",
     h(
@@ -167,7 +171,7 @@ function runLine(run) {
         "span.spend",
         h(
           "span",
-          run.own_login ? h("small", "not counted") : total,
+          uncounted ? h("small", uncounted) : total,
           budget && h("small", `${spent === undefined ? " · up to" : " of"} ${amount(budget, unit)}`),
         ),
         budget && spent !== undefined && meter(spent, unit === "usd" ? run.cost_uncertain : 0, budget),
