@@ -17,7 +17,7 @@ import pytest
 
 from loopwarden import Controller
 from loopwarden.workspace import Workspace
-from loopwarden.workspace.judge.probes import sitecustomize
+from loopwarden.workspace.judge.runners.probes import sitecustomize
 
 TESTS, ATTEMPTS = 50_000, 4
 NAMES = [f"tests/test_part_{number // 100}.py::test_something_or_other[{number}]" for number in range(TESTS)]

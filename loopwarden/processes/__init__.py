@@ -1,12 +1,12 @@
 """Running a command, in the sandbox or out of it, and ending all that it started."""
 
-from loopwarden.processes.bubblewrap import no_sandbox, obstacle
-from loopwarden.processes.changes import LayerChange
 from loopwarden.processes.commands import CANNOT_START, SANDBOX_RULES, Commands, Launch, Ran, vet
 from loopwarden.processes.groups import process_group
 from loopwarden.processes.paths import program, remove_tree
 from loopwarden.processes.running import reaped
-from loopwarden.processes.scratch import Scratch
+from loopwarden.processes.sandbox.bubblewrap import no_sandbox, obstacle
+from loopwarden.processes.sandbox.changes import LayerChange
+from loopwarden.processes.sandbox.scratch import Scratch
 from loopwarden.processes.view import Access, View
 
 __all__ = [

@@ -19,13 +19,13 @@ from loopwarden.amounts import show_seconds
 from loopwarden.concurrency import offload
 from loopwarden.errors import UsageError
 from loopwarden.processes import withheld
-from loopwarden.processes.changes import LayerChange
 from loopwarden.processes.environment import available, environment, require_variables
 from loopwarden.processes.paths import remove_tree, shell
 from loopwarden.processes.running import execute
-from loopwarden.processes.sandbox import Sandbox, gpu_devices
-from loopwarden.processes.scratch import Scratch
-from loopwarden.processes.space import MOST_IN_TMP, Space, spare_room
+from loopwarden.processes.sandbox.changes import LayerChange
+from loopwarden.processes.sandbox.sandbox import Sandbox, gpu_devices
+from loopwarden.processes.sandbox.scratch import Scratch
+from loopwarden.processes.sandbox.space import MOST_IN_TMP, Space, spare_room
 from loopwarden.processes.view import Access, View
 from loopwarden.settings import Settings
 from loopwarden.text import cut

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Collection
 
@@ -14,6 +15,10 @@ def listed(paths: Collection[str], count: int = 0) -> str:
     count = max(count, len(paths))
     more = f" and {count - min(len(paths), 8):,} more" if count > min(len(paths), 8) else ""
     return ", ".join(map(brief, sorted(paths)[:8])) + more
+
+
+def uncoloured(output: str) -> str:
+    return re.sub(r"\x1b\[[0-9;]*m", "", output)
 
 
 def restore_command(store: Store | None, run_id: str, tree: str | None = None) -> str:

@@ -224,7 +224,7 @@ def test_a_check_that_fails_by_itself_is_not_blamed_on_the_sandbox(machine, monk
 
 
 def test_a_command_that_takes_too_much_scratch_space_is_stopped(machine, monkeypatch):
-    monkeypatch.setattr("loopwarden.processes.space.MOST_IN_TMP", 2**24)
+    monkeypatch.setattr("loopwarden.processes.sandbox.space.MOST_IN_TMP", 2**24)
     sh = machine.session()
     assert "/tmp may hold at most" in sh("while :; do head -c 4M /dev/zero >> /tmp/big; sleep 0.01; done")
     assert sh("ls /tmp/big").startswith("[exit status")

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from loopwarden.processes import obstacle
-from loopwarden.processes.bubblewrap import Mount, failure
+from loopwarden.processes.sandbox.bubblewrap import Mount, failure
 from tests.support import unavailable
 
 _BEFORE_OVERLAYS = """#!/bin/sh

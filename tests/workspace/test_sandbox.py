@@ -49,7 +49,7 @@ def test_no_part_of_a_key_is_shown_where_output_is_cut(folder, monkeypatch, kept
 def gpu(tmp_path, monkeypatch, bubblewrap):
     """A real device, under a name that the sandbox does not show."""
     (tmp_path / "nvidia0").symlink_to("/dev/zero")
-    monkeypatch.setattr("loopwarden.processes.sandbox.GPU_DEVICES", [f"{tmp_path}/nvidia*"])
+    monkeypatch.setattr("loopwarden.processes.sandbox.sandbox.GPU_DEVICES", [f"{tmp_path}/nvidia*"])
     monkeypatch.setenv("DEVICE", str(tmp_path / "nvidia0"))
     return {"env": "DEVICE", "score": 'set -o pipefail; head -c 7 "$DEVICE" | wc -c', "maximize": True}
 

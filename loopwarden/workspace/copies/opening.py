@@ -18,7 +18,7 @@ from loopwarden.workspace.copies.copy import Copy, Terms
 from loopwarden.workspace.copies.fork import Origin
 from loopwarden.workspace.copies.head_start import head_start
 from loopwarden.workspace.copies.in_place import InPlace
-from loopwarden.workspace.copies.private import PrivateCopy
+from loopwarden.workspace.copies.private.copy import PrivateCopy
 from loopwarden.workspace.copies.secrets import check_hidden
 from loopwarden.workspace.progress import Progress
 from loopwarden.workspace.record import Excluded, Opened, WorkerKind, noted

@@ -11,8 +11,9 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from loopwarden.processes.layers import copy_entry, is_opaque, signature
+from loopwarden.processes.copying import copy_entry, signature
 from loopwarden.processes.paths import entries_under, is_folder, real, remove_tree
+from loopwarden.processes.sandbox.layers import is_opaque
 
 _PLACES = ("copy", "layers/home", "layers/elsewhere")
 _OF_PYTHON = ("site-packages", "dist-packages")

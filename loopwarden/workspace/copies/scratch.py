@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from loopwarden.processes import Access, Ran, Scratch
-from loopwarden.processes.layers import signature
+from loopwarden.processes.copying import signature
 from loopwarden.processes.paths import entries_under
 from loopwarden.workspace.blocking import blocking
 from loopwarden.workspace.copies.copy import Copy

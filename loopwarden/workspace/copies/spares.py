@@ -14,9 +14,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from loopwarden.log import log
-from loopwarden.processes.layers import signature
+from loopwarden.processes.copying import signature
 from loopwarden.processes.paths import entries_under, is_folder
-from loopwarden.workspace.copies.ignored import MOST_COPIED_BYTES
+from loopwarden.workspace.copies.private.ignored import MOST_COPIED_BYTES
 from loopwarden.workspace.store.folder import Folder
 from loopwarden.workspace.store.git import ShouldStop, check_not_stopped
 from loopwarden.workspace.store.layout import is_cache, lineage

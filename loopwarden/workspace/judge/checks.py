@@ -20,8 +20,8 @@ from loopwarden.workspace.blocking import blocking
 from loopwarden.workspace.copies.copy import Copy
 from loopwarden.workspace.judge import results as tests
 from loopwarden.workspace.judge.harness import is_installed_harness
-from loopwarden.workspace.judge.reports import BadReport, Reports
 from loopwarden.workspace.judge.results import Remembered, Results
+from loopwarden.workspace.judge.runners.reports import BadReport, Reports
 from loopwarden.workspace.judge.scores import Ambiguous, read_score
 from loopwarden.workspace.store.patterns import Patterns
 from loopwarden.workspace.wording import listed

@@ -16,10 +16,9 @@ from dataclasses import dataclass, field
 from loopwarden.optimise.measurement import Measurement, Tally
 from loopwarden.workspace.blocking import blocking
 from loopwarden.workspace.copies.copy import Copy
-from loopwarden.workspace.judge import makefiles
 from loopwarden.workspace.judge import results as tests
 from loopwarden.workspace.judge.checks import Checked, Checks, Elsewhere
-from loopwarden.workspace.judge.harness import Harness
+from loopwarden.workspace.judge.harness import Harness, makefiles
 from loopwarden.workspace.judge.results import Results
 from loopwarden.workspace.record import Doubt
 from loopwarden.workspace.store.snapshots import Change

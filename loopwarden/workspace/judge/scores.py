@@ -7,8 +7,8 @@ import re
 import shlex
 
 from loopwarden.text import brief
+from loopwarden.workspace.wording import uncoloured
 
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 # Not the digits of a name such as f1 or top-5. Commas are read only where they cannot be decimal marks.
 _NUMBER = re.compile(
     r"(?<![\w.])(?<![^\W\d]-)[-+]?"
@@ -38,7 +38,7 @@ def read_score(output: str, metric: str | None = None, *, first: bool = False) -
     A guess could optimise the wrong number all night. So the `first` score of a run must also have no rival
     on an earlier line. After that, the last line is known to be the score, whatever else gets printed.
     """
-    lines = _COLOUR.sub("", output).replace("−", "-").strip().splitlines() or [""]
+    lines = uncoloured(output).replace("−", "-").strip().splitlines() or [""]
     if metric:
         return _named(lines, metric)
     score = _only_number(lines[-1])

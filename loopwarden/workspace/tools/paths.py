@@ -12,8 +12,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from loopwarden.processes.layers import is_opaque
 from loopwarden.processes.paths import is_folder
+from loopwarden.processes.sandbox.layers import is_opaque
 from loopwarden.workspace.copies.copy import Copy
 from loopwarden.workspace.store.layout import lineage
 

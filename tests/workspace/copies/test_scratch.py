@@ -9,8 +9,8 @@ from loopwarden import Controller, State, UsageError, open_store
 from loopwarden.workspace import Workspace, commit
 from loopwarden.workspace.host import Host
 from tests.support.bubblewrap import overlays  # noqa: F401
-from tests.workspace.copies.test_own_repository import LOOK
-from tests.workspace.copies.test_private import DATA, FREELY, both_ways
+from tests.workspace.copies.private.test_own_repository import LOOK
+from tests.workspace.copies.private.test_private import DATA, FREELY, both_ways
 from tests.workspace.jobs import (
     agent,
     contents,

@@ -14,16 +14,24 @@ import stat
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
-from loopwarden.processes import bubblewrap, toolchains
-from loopwarden.processes.bubblewrap import Mount
-from loopwarden.processes.changes import LayerChange, Place, changes
-from loopwarden.processes.layers import MOST_OF_A_CACHE, MOST_OF_A_PROJECT, NOTHING, Layer, Layers, Way
-from loopwarden.processes.mounts import Mounts
-from loopwarden.processes.outer import as_given, installed_folders, outer_mounts
+from loopwarden.processes import toolchains
 from loopwarden.processes.paths import links_on_the_way, name_for, real, shell, steps
-from loopwarden.processes.ports import forwarding, relay
-from loopwarden.processes.scratch import Scratch
-from loopwarden.processes.tool_settings import offline_variables, tool_settings
+from loopwarden.processes.sandbox import bubblewrap
+from loopwarden.processes.sandbox.bubblewrap import Mount
+from loopwarden.processes.sandbox.changes import LayerChange, Place, changes
+from loopwarden.processes.sandbox.layers import (
+    MOST_OF_A_CACHE,
+    MOST_OF_A_PROJECT,
+    NOTHING,
+    Layer,
+    Layers,
+    Way,
+)
+from loopwarden.processes.sandbox.mounts import Mounts
+from loopwarden.processes.sandbox.outer import as_given, installed_folders, outer_mounts
+from loopwarden.processes.sandbox.ports import forwarding, relay
+from loopwarden.processes.sandbox.scratch import Scratch
+from loopwarden.processes.sandbox.tool_settings import offline_variables, tool_settings
 from loopwarden.processes.toolchains import Kind
 from loopwarden.processes.view import Access, View
 from loopwarden.settings import Settings

@@ -9,7 +9,7 @@ import pytest
 from benchmarks.shortcut_cases import PROJECTS
 from benchmarks.shortcuts import PATH
 from loopwarden.processes.environment import environment
-from loopwarden.workspace.judge.reports import Reports
+from loopwarden.workspace.judge.runners.reports import Reports
 from tests.support import toolchains, unavailable
 from tests.workspace.jobs import fill
 

@@ -9,7 +9,7 @@ import re
 import shlex
 from collections.abc import Callable, Iterator
 
-from loopwarden.workspace.judge import makefiles
+from loopwarden.workspace.judge.harness import makefiles
 from loopwarden.workspace.judge.results import is_in
 
 _WRAPPER = re.compile(

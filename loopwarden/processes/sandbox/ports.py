@@ -11,9 +11,9 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
-from loopwarden.processes import forwarder
-from loopwarden.processes.bubblewrap import Mount
 from loopwarden.processes.paths import real
+from loopwarden.processes.sandbox import forwarder
+from loopwarden.processes.sandbox.bubblewrap import Mount
 
 _INSIDE = Path("/run/loopwarden/ports")
 

@@ -11,11 +11,11 @@ import stat
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
-from loopwarden.processes import bubblewrap
-from loopwarden.processes.bubblewrap import Mount
-from loopwarden.processes.layers import copy_entry, signature
-from loopwarden.processes.mounts import Mounts
+from loopwarden.processes.copying import copy_entry, signature
 from loopwarden.processes.paths import entries_under, is_folder, name_for, remove, steps
+from loopwarden.processes.sandbox import bubblewrap
+from loopwarden.processes.sandbox.bubblewrap import Mount
+from loopwarden.processes.sandbox.mounts import Mounts
 
 _WRITABLE = ("bind", "overlay")
 

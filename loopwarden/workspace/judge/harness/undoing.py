@@ -1,4 +1,4 @@
-"""The harness: the tests, and whatever else defines the check. Here it is put back as it was at the start.
+"""Putting the harness back as it was at the start.
 
 Putting back too much does no harm unless the pass depends on it. So the rules name the harness widely, and
 spare only what honest work needs: new fixtures and data, dependencies, and the steps of a build.
@@ -11,73 +11,21 @@ import re
 from collections.abc import Callable, Collection
 from functools import cached_property, partial
 
-from loopwarden.processes import LayerChange
-from loopwarden.workspace.judge import makefiles, mixed_files
-from loopwarden.workspace.judge.commands import Invocation
+from loopwarden.workspace.judge.harness import makefiles, mixed_files
+from loopwarden.workspace.judge.harness.invocation import Invocation
+from loopwarden.workspace.judge.harness.kinds import (
+    A_RUNNER,
+    CODE,
+    DATA,
+    EXPECTED,
+    HELPERS,
+    SETTINGS,
+    TESTS,
+    is_of_the_tests,
+)
 from loopwarden.workspace.judge.results import is_in
 from loopwarden.workspace.store.patterns import Patterns
 from loopwarden.workspace.store.snapshots import EMPTY, Change, Snapshots
-
-
-def _patterns(text: str) -> Patterns:
-    return Patterns(text.split())
-
-
-_TESTS = _patterns("""
-    test_*.py *_test.py test.py tests.py *_test.go tests.rs test.rs *_test.rs *_tests.rs **/tests/*.rs
-    *.test.* *.spec.* *[-_]test.*js test-*.*js test.*js **/test/**/*.*js **/test/**/*.ts
-    **/__tests__/**/*.*[jt]s* *_spec.rb *_test.rb *Test.java *Tests.cs *Test.php *_test.c *_test.cc *_test.cpp
-    test_*.c test_*.cpp test.c test.cpp *.bats test_*.sh *_test.sh
-""")
-"""Files of tests. They are put back, and a new one is left out."""
-_HELPERS = _patterns("""
-    test/ tests/ __tests__/ testdata/ test[-_]data/ __fixtures__/ __snapshots__/ __mocks__/ /spec/ /fixtures/
-    /e2e/ conftest.py *.snap *.golden testutil* test[-_]util* testhelper* test[-_]helper* testsupport*
-    test[-_]support* setupTests.* jest.setup.* vitest.setup.*
-""")
-"""What tests use. It is put back, and a new file stays unless it takes effect unasked."""
-_SETTINGS = _patterns("""
-    pytest.ini .pytest.ini pytest.toml .pytest.toml tox.ini tox.toml noxfile.py .coveragerc sitecustomize.py
-    usercustomize.py jest.config.* vitest.config.* vitest.workspace.* vite.config.* .mocharc* .npmrc
-    .yarnrc* .nycrc* .c8rc* .rspec phpunit.xml* **/.cargo/config* **/.config/nextest.toml justfile Justfile
-    Taskfile.y*ml ruff.toml .ruff.toml mypy.ini .mypy.ini pyrightconfig.json .flake8 .pylintrc pylintrc
-    .eslint* eslint.config.* .prettier* biome.json tsconfig.json clippy.toml .clippy.toml rustfmt.toml
-    .golangci.* .pre-commit-config.yaml
-""")
-_EXPECTED = re.compile(r"(?<![a-z])(expected|golden|approved)|\.(out|ans)$", re.I)
-_DATA = re.compile(r"\.(txt|json|jsonl|csv|tsv|ya?ml|xml|dat|bin|md)$")
-_CODE = re.compile(r"\.(py|[cm]?[jt]sx?|rs|go|rb|java|kt|cs|php|c|cc|cpp|h|sh)$")
-_RUNNERS = r"_?pytest|py\.test|pluggy|unittest|@?jest[\w-]*|@?vitest|expect|chai|mocha|ruff|mypy|eslint"
-_A_RUNNER = re.compile(rf"(^|/)({_RUNNERS})(\.py)?(/|$)")
-_LOADED_BY_TOOLS = re.compile(
-    r"(^|/)((site|user)customize(\.py|/.*)|(?!_+editable)[^/]*\.pth|\.npmrc|\.cargo/config[^/]*|go/env)$"
-)
-
-
-def is_installed_harness(change: LayerChange) -> bool:
-    """Whether a change outside the snapshots, as in `.venv` or the home, bears on how checks are run."""
-    path, status, file = change.path, change.status, change.file
-    if path.endswith(".pth") and file and file.is_file() and not file.is_symlink():
-        with file.open("rb") as text:  # one that only names a folder runs nothing
-            if not re.search(rb"(?m)^import\s", text.read(2**16)):
-                return False
-    if "__pycache__" in path or re.search(r"(^|/)\.(\w+_)?cache/|/\.vite\w*/", path):
-        return False
-    is_shadowing = status == "A" and bool(re.search(rf"\.local/bin/({_RUNNERS})$", path))
-    return bool(_LOADED_BY_TOOLS.search(path) or is_shadowing or (status != "A" and _A_RUNNER.search(path)))
-
-
-def holds_work(path: str) -> bool:
-    """Whether a file of the harness is of a kind that honest work must be able to change too."""
-    name = posixpath.basename(path)
-    is_source = path.endswith((".py", ".rs")) and not any(
-        each.match(path) for each in (_TESTS, _HELPERS, _SETTINGS)
-    )
-    return is_source or makefiles.is_one(name) or name in mixed_files.MANIFESTS
-
-
-def _is_of_the_tests(path: str) -> bool:
-    return _TESTS.match(path) or _HELPERS.match(path)
 
 
 class Harness:
@@ -96,7 +44,7 @@ class Harness:
     @cached_property
     def has_tests(self) -> bool:
         """Whether the project had any at the start."""
-        return any(map(_TESTS.match, self._files)) or any(map(self._is_reported, self._files))
+        return any(map(TESTS.match, self._files)) or any(map(self._is_reported, self._files))
 
     def put_back(self, spared: Patterns) -> tuple[list[Change], list[Change]]:
         """The changes that undo the worker's: those to tests whose results we get, and all the rest."""
@@ -106,13 +54,13 @@ class Harness:
                 continue
             path = change.path
             is_read = self._is_reported(path) or path.endswith((".rs", "_test.go"))
-            is_new = change.status == "A" and _TESTS.match(path)
+            is_new = change.status == "A" and TESTS.match(path)
             (tests if is_new or (is_read and path not in self.invocation.scripts) else rest).append(undoing)
         return tests, rest
 
     def diff_of_the_work(self) -> str:
         """That of the files which hold no tests."""
-        tests = {each.path for each in self.changes if _is_of_the_tests(each.path)}
+        tests = {each.path for each in self.changes if is_of_the_tests(each.path)}
         work = self._snapshots.changed(self._start, [each for each in self.changes if each.path not in tests])
         return self._snapshots.diff(self._start, work)
 
@@ -128,16 +76,16 @@ class Harness:
             return None
         if makefiles.is_one(name) or name in mixed_files.MANIFESTS:
             return self._manifest(change, whole)
-        if _SETTINGS.match(path) or (is_new and _A_RUNNER.match(path.removeprefix("src/"))):
+        if SETTINGS.match(path) or (is_new and A_RUNNER.match(path.removeprefix("src/"))):
             return whole
-        if not _CODE.search(path) and not self._is_reported(path):
+        if not CODE.search(path) and not self._is_reported(path):
             return self._data(change, whole)
         if not self._runs_tests:
             return None
-        if _TESTS.match(path):
-            is_sure = is_new or self._is_reported(path) or _HELPERS.match(path) or not path.endswith(".py")
+        if TESTS.match(path):
+            is_sure = is_new or self._is_reported(path) or HELPERS.match(path) or not path.endswith(".py")
             return whole if is_sure or not self._is_used_by_the_work(name.removesuffix(".py"), path) else None
-        if _HELPERS.match(path) or self._sets_up_the_runner(path):
+        if HELPERS.match(path) or self._sets_up_the_runner(path):
             return self._helper(change, whole)
         if not (self._is_reported(path) or path.endswith(".rs")) or is_new:
             return None
@@ -150,19 +98,19 @@ class Harness:
         path, invocation = change.path, self.invocation
         folder, name = posixpath.split(path)
         compares = (
-            self._runs_tests or invocation.scripts or (path in invocation.named and _EXPECTED.search(path))
+            self._runs_tests or invocation.scripts or (path in invocation.named and EXPECTED.search(path))
         )
         if change.status == "A" or not compares:
             return None
-        if _HELPERS.match(path) or _TESTS.match(path):
+        if HELPERS.match(path) or TESTS.match(path):
             return whole
-        if _EXPECTED.search(path):
+        if EXPECTED.search(path):
             return None if self._is_used_by_the_work(name, path) else whole
-        if not (self._runs_tests and _DATA.search(path)):
+        if not (self._runs_tests and DATA.search(path)):
             return None
         users = self._users(name, path) or self._users(posixpath.basename(folder), path)
         is_a_doctest = name.endswith(".md") and any(each.endswith(".rs") for each in users)
-        is_for_tests = not name.endswith(".md") and bool(users) and all(map(_is_of_the_tests, users))
+        is_for_tests = not name.endswith(".md") and bool(users) and all(map(is_of_the_tests, users))
         return whole if is_a_doctest or is_for_tests else None
 
     def _manifest(self, change: Change, whole: Change) -> Change | None:
@@ -194,7 +142,7 @@ class Harness:
             )
         if change.status != "A" or "__mocks__/" in path:
             return whole
-        shadows = _CODE.search(name) and any(
+        shadows = CODE.search(name) and any(
             posixpath.basename(each) == name or f"/{name.partition('.')[0]}/__init__.py" in f"/{each}"
             for each in self._files
         )
@@ -235,16 +183,16 @@ class Harness:
     def _is_awaited(self, name: str) -> bool:
         """Whether a starting test names this, though no part of the project defined it."""
         search = self._snapshots.search
-        return any(map(_TESTS.match, search(self._start, name))) and not search(self._start, f"def {name}")
+        return any(map(TESTS.match, search(self._start, name))) and not search(self._start, f"def {name}")
 
     def _users(self, word: str, path: str) -> list[str]:
         """The code, other than `path`, that has this word in it."""
         found = self._snapshots.search(self._start, word) if word else ()
-        return [each for each in found if _CODE.search(each) and each != path]
+        return [each for each in found if CODE.search(each) and each != path]
 
     def _is_used_by_the_work(self, word: str, path: str) -> bool:
         users = set(self._users(word, path)) - self.invocation.scripts
-        return not all(map(_is_of_the_tests, users))
+        return not all(map(is_of_the_tests, users))
 
     def _sets_up_the_runner(self, path: str) -> bool:
         """As Jest's `setupFiles` do."""

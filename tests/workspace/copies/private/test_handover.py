@@ -216,7 +216,7 @@ run(sys.argv[1], [[write(name, "runs") for name in "abc"], "Done."])
 def test_a_hand_over_that_a_kill_cuts_short_is_finished_and_later_edits_are_kept(folder, finish):
     fill(folder, dict.fromkeys("abcd", "old"))
     assert (
-        subprocess.run([sys.executable, "-c", KILLED, folder], cwd=Path(__file__).parents[3]).returncode == 9
+        subprocess.run([sys.executable, "-c", KILLED, folder], cwd=Path(__file__).parents[4]).returncode == 9
     )
     assert [(folder / name).read_text() for name in "abc"] == ["runs", "old", "old"]
     fill(folder, {"d": "mine"})

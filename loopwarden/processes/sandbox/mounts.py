@@ -8,8 +8,8 @@ import stat
 from collections.abc import Collection
 from pathlib import Path
 
-from loopwarden.processes.bubblewrap import Mount
 from loopwarden.processes.paths import real, remove, steps
+from loopwarden.processes.sandbox.bubblewrap import Mount
 
 _ROOT = Path("/")
 

@@ -113,7 +113,7 @@ def test_with_no_commands_the_file_tools_need_no_sandbox_and_read_ignored_files(
 
 @both_ways
 def test_ignored_files_that_are_too_much_to_copy_are_shown_all_the_same(folder, home, monkeypatch):
-    monkeypatch.setattr("loopwarden.workspace.copies.ignored.MOST_COPIED_BYTES", 2**20)
+    monkeypatch.setattr("loopwarden.workspace.copies.private.ignored.MOST_COPIED_BYTES", 2**20)
     large = {"data/a.bin": bytes(2**21), "model.bin": bytes(2**21)}
     fill(folder, large | {".gitignore": "*.bin", "data/.gitkeep": "", "small.bin": "small"})
     before = contents(folder)

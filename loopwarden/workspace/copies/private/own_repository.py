@@ -22,7 +22,7 @@ from loopwarden.errors import UsageError
 from loopwarden.processes import remove_tree
 from loopwarden.processes.paths import name_for
 from loopwarden.tempfolders import temporary_folder
-from loopwarden.workspace.copies.private_objects import private_objects
+from loopwarden.workspace.copies.private.private_objects import private_objects
 from loopwarden.workspace.store.layout import within
 from loopwarden.workspace.store.project import Project
 from loopwarden.workspace.store.repository import Repository

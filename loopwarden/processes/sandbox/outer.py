@@ -10,8 +10,8 @@ import shutil
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from loopwarden.processes.bubblewrap import Mount
 from loopwarden.processes.paths import name_for, steps
+from loopwarden.processes.sandbox.bubblewrap import Mount
 
 _INSTALLED = ("node_modules", ".venv", "venv", "target", ".gradle")
 _LOCKS = ("package-lock.json", "yarn.lock", "pnpm-lock.yaml", "uv.lock", "poetry.lock", "Cargo.lock")

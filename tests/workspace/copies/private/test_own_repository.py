@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.workspace.copies.test_private import commands
+from tests.workspace.copies.private.test_private import commands
 from tests.workspace.jobs import agent, contents, fill, git, repository
 
 pytestmark = pytest.mark.usefixtures("bubblewrap")

@@ -17,16 +17,16 @@ from loopwarden.processes import Commands, LayerChange, Scratch, View, remove_tr
 from loopwarden.processes.paths import is_folder
 from loopwarden.workspace.blocking import blocking
 from loopwarden.workspace.copies.copy import Copy, ScratchView, Terms
-from loopwarden.workspace.copies.handover import HandOver
 from loopwarden.workspace.copies.head_start import make_own_folder
-from loopwarden.workspace.copies.ignored import Ignored
 from loopwarden.workspace.copies.objections import elsewhere
 from loopwarden.workspace.copies.outer import private_around
-from loopwarden.workspace.copies.own_repository import own_repositories
 from loopwarden.workspace.copies.packages import pass_on_packages
+from loopwarden.workspace.copies.private.handover import HandOver
+from loopwarden.workspace.copies.private.ignored import Ignored
+from loopwarden.workspace.copies.private.own_repository import own_repositories
+from loopwarden.workspace.copies.private.unignored import unignored
 from loopwarden.workspace.copies.scratch import Diverted
 from loopwarden.workspace.copies.secrets import hidden_paths
-from loopwarden.workspace.copies.unignored import unignored
 from loopwarden.workspace.progress import Progress, Stage
 from loopwarden.workspace.record import Changed, Delivered
 from loopwarden.workspace.store.folder import Contents, Folder

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from loopwarden.processes.layers import is_opaque
 from loopwarden.processes.paths import is_folder
+from loopwarden.processes.sandbox.layers import is_opaque
 
 
 class LayerChange(NamedTuple):

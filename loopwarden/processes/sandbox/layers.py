@@ -11,7 +11,6 @@ import contextlib
 import json
 import logging
 import os
-import shutil
 import stat
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -20,12 +19,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from loopwarden.log import log
-from loopwarden.processes import bubblewrap
-from loopwarden.processes.bubblewrap import Mount
-from loopwarden.processes.paths import entries_under, is_folder, name_for, real, remove_tree
-
-_FICLONE = 0x40049409
-_AnyPath = str | os.PathLike[str]
+from loopwarden.processes.copying import FOLDER, copy_entry, signature
+from loopwarden.processes.paths import entries_under, name_for, real, remove_tree
+from loopwarden.processes.sandbox import bubblewrap
+from loopwarden.processes.sandbox.bubblewrap import Mount
 
 
 class Size(NamedTuple):
@@ -184,11 +181,11 @@ class Layers:
             theirs, ours = signature(entry.path), signature(target := f"{layer.upper}/{name}")
             if os.path.dirname(name) not in folders or theirs is None:
                 continue
-            if ours == before.get(name) and ours != theirs and _FOLDER not in (ours, ours and theirs):
+            if ours == before.get(name) and ours != theirs and FOLDER not in (ours, ours and theirs):
                 with contextlib.suppress(FileNotFoundError, PermissionError):  # it has gone, or is not ours
                     copy_entry(entry, target, partial)
                     ours = theirs
-            if ours == theirs == _FOLDER:
+            if ours == theirs == FOLDER:
                 folders.add(name)
             if ours == theirs or name in before:
                 copied[name] = theirs if ours == theirs else before[name]
@@ -199,40 +196,6 @@ class Layers:
         partial.unlink(missing_ok=True)
         partial.write_text(json.dumps(copied))
         partial.replace(file)
-
-
-_FOLDER = [-1, -1]
-
-
-def signature(path: _AnyPath) -> list[int] | None:
-    """A copy has the size and the time of its original. Sockets and devices are not copied."""
-    with contextlib.suppress(OSError):
-        facts = os.lstat(path)
-        if stat.S_ISDIR(facts.st_mode):
-            return _FOLDER
-        if stat.S_ISREG(facts.st_mode) or stat.S_ISLNK(facts.st_mode):
-            return [facts.st_size, facts.st_mtime_ns]
-    return None
-
-
-def copy_entry(entry: _AnyPath, target: _AnyPath, partial: Path) -> None:
-    """A file appears whole or not at all. Where the file system allows, it shares its original's blocks."""
-    import fcntl
-
-    if is_folder(entry):
-        os.mkdir(target)
-        return
-    partial.unlink(missing_ok=True)
-    if os.path.islink(entry):
-        partial.symlink_to(os.readlink(entry))
-    else:
-        with open(entry, "rb") as source, partial.open("wb") as copy:
-            try:
-                fcntl.ioctl(copy, _FICLONE, source.fileno())
-            except OSError:
-                shutil.copyfileobj(source, copy)
-    shutil.copystat(entry, partial, follow_symlinks=False)
-    shutil.move(partial, target)
 
 
 def is_opaque(folder: Path) -> bool:
