@@ -14,6 +14,7 @@ from loopwarden.cli.options import HomeDir, RunOrLatest
 from loopwarden.cli.output import note, report, say
 from loopwarden.cli.records import or_latest, step_lines
 from loopwarden.report.summary import home_flag, totals
+from loopwarden.text import brief
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -67,10 +68,20 @@ class _Steps:
 
     def __init__(self, store: Store) -> None:
         self._store, self._next = store, 0
+        self._seen, self._has_tasks = 0, False
 
     def new_lines(self, info: RunInfo, *, unfinished: bool) -> Iterator[str]:
+        from loopwarden.journal.events import Noted
         from loopwarden.report.timeline import read_steps
+        from loopwarden.report.timeline.parts import task_part
 
+        for entry in self._store.events(info.run_id, after=self._seen, kinds=[Noted.kind]):
+            self._seen = entry.seq
+            if part := task_part(entry.event):
+                self._has_tasks = True
+                yield f"{time.strftime('%H:%M:%S', time.localtime(entry.at))} {brief(part.line, 300)}"
+        if self._has_tasks:  # a whole list is one step, which ends only with the night
+            return
         steps = read_steps(self._store, info.run_id, self._next)
         for step in steps if unfinished else (each for each, _next in pairwise(steps)):
             self._next = step.number + 1

@@ -2,8 +2,9 @@
 
 import pytest
 
+from loopwarden import open_store
 from tests.outside.runs import install
-from tests.support.processes import cli, cli_json
+from tests.support.processes import cli, cli_json, finish, start, until
 from tests.support.provider import KEYS
 from tests.workspace.jobs import fill, repository
 from tests.workspace.tasks.lists import subjects, todo
@@ -13,6 +14,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("bubblewrap")]
 AGENT = """#!/bin/sh
 case "$1" in
 Crash*) touch half; echo boom >&2; exit 1;;
+Wait*) sleep 500;;
 *) touch "$(echo "$1" | head -n 1)";;
 esac
 """
@@ -36,6 +38,17 @@ def test_a_list_in_the_config_file_needs_no_goal_and_is_shown_task_by_task(folde
     for text in (cli(*words).stdout for words in (["show"], ["report"], ["logs"])):
         assert "boom" in text and "\x1b[2J" not in text
     assert first["commit"][:10] in cli("show").stdout and "half" in cli("diff", second["run_id"]).stdout
+
+
+def test_logs_follows_each_task_of_a_list_that_was_not_detached(folder, job):
+    fill(folder, {"TODO.md": todo("a", "Wait")})
+    running = start("run", *job, "--tasks", "TODO.md", "--workspace", folder)
+    until(lambda: open_store().runs())
+    following = start("logs", "--follow")
+    lines = [following.stdout.readline().strip().partition(" ")[2] for _ in range(3)]
+    running.terminate()
+    assert lines == ["task began: a", "task done: a", "task began: Wait"]
+    assert finish(following).returncode == finish(running).returncode
 
 
 def test_a_missing_program_is_refused_before_anything_is_recorded(folder):

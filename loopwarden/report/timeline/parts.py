@@ -261,11 +261,12 @@ def _event(event: Item) -> Part | None:
         case ev.Restarted():
             return Part("Fresh start", text := "the conversation starts afresh", line=text)
         case ev.Noted():
-            return _task(event) or Part("Note", name=event.name, blocks=_block(event.data))
+            return task_part(event) or Part("Note", name=event.name, blocks=_block(event.data))
     return None
 
 
-def _task(event: ev.Noted) -> Part | None:
+def task_part(event: ev.Event) -> Part | None:
+    """None unless it begins or ends a turn of a list's task."""
     if not isinstance(note := board.read(event), board.Began | board.Ended):
         return None
     title = brief(note.key.partition("\n")[0])
