@@ -10,8 +10,9 @@ each task a *turn*: a child run with its own copy, which starts from the work so
        ^                  |
        +------Ended-------+   it used its share, or its work did not merge
 
-A task that is done goes back to waiting only if a person denies its changes to the tests. One that is set
-aside does so if it is reworded, or if the list's check failed at its start and has since come to pass.
+A task that is done goes back to waiting only if a person denies its changes to the tests, or undoes its
+work. One that is set aside does so if it is reworded, or if the list's check failed at its start and has
+since come to pass.
 
 A run can be killed at any moment, and two rules make that harmless:
 
@@ -20,7 +21,7 @@ A run can be killed at any moment, and two rules make that harmless:
 2. The work so far moves on in the same commit as the `Ended` that says why. Until then a merge is only a
    trial in the copy, which the next session drops and makes again.
 
-A task is known by its title, so a person can edit the list while the run is parked.
+A person can edit the list while the run is parked. matching.py then finds each task again.
 """
 
 from __future__ import annotations
@@ -229,12 +230,12 @@ class Board:
                 self.checked = note
 
     def _listed(self, note: Listed) -> None:
-        """A task that is done stays done. One that was set aside gets another turn if it is reworded."""
+        """A task that is done stays done. Any other starts afresh if it is reworded."""
         listed = {task.key for task in note.tasks}
         cards = {card.task.key: card for card in self.having(Status.DONE) if card.task.key not in listed}
         for task in note.tasks:
             card = cards[task.key] = self.cards.get(task.key) or Card(task)
-            if card.status is not Status.DONE and card.task != task:
-                card.status = Status.WAITING
+            if card.status is not Status.DONE and card.task.request != task.request:
+                card.status, card.last = Status.WAITING, None
             card.task = task
         self.file, self.until, self.cards, self.checked = note.file, note.until, cards, None

@@ -10,14 +10,16 @@ from loopwarden.errors import UsageError
 from loopwarden.workspace.copies.copy import Copy
 from loopwarden.workspace.store.snapshots import Change
 from loopwarden.workspace.tasks import markdown
+from loopwarden.workspace.tasks.board import Board
 from loopwarden.workspace.tasks.markdown import Box
+from loopwarden.workspace.tasks.matching import recognised
 
 
 class Boxes:
     """Its methods block."""
 
-    def __init__(self, file: Path, copy: Copy) -> None:
-        self._file, self._snapshots = file, copy.snapshots
+    def __init__(self, file: Path, copy: Copy, board: Board) -> None:
+        self._file, self._snapshots, self._board = file, copy.snapshots, board
         path = copy.layout.relative(file)
         self.path = path if path and copy.snapshots.holds(copy.progress.versions.base, path) else ""
         """From the project's top. It is "" if the list is outside the project, or is ignored."""
@@ -26,7 +28,7 @@ class Boxes:
     def read(self, tree: str) -> list[Box]:
         """Call it before `marked`, and again after the user's edits, since they move the lines."""
         data = self._content(tree)[1] if self.path else markdown.load(self._file)
-        boxes = markdown.boxes(data, str(self._file))
+        boxes = recognised(markdown.boxes(data, str(self._file)), self._board.cards.values())
         self._lines = {box.task.key: box.line for box in boxes if self.path}
         return boxes
 

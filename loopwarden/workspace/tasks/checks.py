@@ -64,14 +64,14 @@ class TaskChecks(Checks):
         return self._joined(common, own) if own else common
 
     async def _excuses(self, now: Results) -> frozenset[str]:
-        if not (failing := set(tests.failing(now))):
+        if not (failing := _named_failures(now)):
             return frozenset()
         copy = self._copy  # once changed tests are allowed, the judge's own start has the work in it
         start = (
             self.results_of(copy.opened.tree) if copy.progress.judged.approved else self.starting_results({})
         )
         before = set(tests.failing(await start))
-        return frozenset(failing if failing <= before and (self._own or failing < before) else ())
+        return failing if failing <= before and (self._own or failing < before) else frozenset()
 
     def _joined(self, common: Checked, own: Checked) -> Checked:
         """The output is that of whichever fails."""
@@ -86,10 +86,22 @@ class TaskChecks(Checks):
 
 
 class MergeChecks(TaskChecks):
-    """For a task that has been judged, and is now merged with the work so far. It must break nothing."""
+    """For a task that has been judged, and is now merged with the work so far.
+
+    A test may fail only if it fails in both of those, so the merge breaks nothing that either has mended.
+    """
+
+    parents: tuple[str, ...] = ()
 
     async def _excuses(self, now: Results) -> frozenset[str]:
-        if not (failing := frozenset(tests.failing(now))):
-            return failing
-        before = await Checks.check(self, self._until or "", Elsewhere(self._copy.progress.versions.base))
-        return failing.intersection(tests.failing(before.results))
+        failing = _named_failures(now)
+        for tree in self.parents if failing else ():
+            before = await Checks.check(self, self._until or "", Elsewhere(tree))
+            if not failing.issubset(tests.failing(before.results)):
+                return frozenset()
+        return failing
+
+
+def _named_failures(results: Results) -> frozenset[str]:
+    """Mere totals cannot tell a test that still fails from one that has just been broken."""
+    return frozenset(name for name in tests.failing(results) if not name.startswith(tests.UNNAMED))

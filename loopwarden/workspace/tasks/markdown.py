@@ -6,6 +6,7 @@ indentation alone, since a person's `-[ ]` or two spaces under `1.` would not be
 
 from __future__ import annotations
 
+import contextlib
 import io
 import json
 import logging
@@ -26,9 +27,11 @@ MOST_TASKS = 1_000
 
 _MARGIN = re.compile(r"[\s>\u200b\ufeff]*")
 _BULLET = r"(?:[-*+•◦▪‣·–—]|\(?(?:\d{1,9}|[a-z])[.)])"  # noqa: RUF001
+_OUTLINE = r"\d{1,9}(?:\.\d{1,9})+\.?|\(?(?:[A-Z]|[ivx]{2,5}|[IVX]{2,5})[.)]"
 _ITEM = re.compile(
-    rf"(?:{_BULLET}\s*\[(?P<mark>\s*\S?\s*)\]|\[(?P<bare>[\sxX])\](?!:))(?!\()\s*(?P<title>.*)"
+    rf"(?:(?:{_BULLET}|{_OUTLINE})\s*\[(?P<mark>\s*\S?\s*)\]|\[(?P<bare>[\sxX])\](?!:))(?!\()\s*(?P<title>.*)"
 )
+_STRUCK_OUT = re.compile(r"~~(?:(?!~~).)+~~\W*")
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _CHECK = re.compile(rf"(?:{_BULLET}\s+)?(\*\*|__|)check\s*(?:\1:|:\1)\s*(?P<command>.*)", re.I)
 _IN_BACKTICKS = re.compile(r"(``|`)((?:(?!\1).)+)\1(\.|\s[^`]*)?")
@@ -37,13 +40,18 @@ _IN_BACKTICKS = re.compile(r"(``|`)((?:(?!\1).)+)\1(\.|\s[^`]*)?")
 @dataclass(frozen=True)
 class Task:
     key: str
-    """Its title, with its section and a number if another has that title. Other edits leave it the same."""
+    """Its title, and on further lines what tells it from others that have that title."""
     title: str
     details: str = ""
     """What is indented under it."""
     check: str = ""
     section: str = ""
     """The headings and plain bullets that it stands under."""
+
+    @property
+    def request(self) -> tuple[str, str, str]:
+        """What it asks for, wherever it stands."""
+        return self.title, self.details, self.check
 
 
 class Box(NamedTuple):
@@ -75,7 +83,9 @@ def boxes(data: bytes, name: str, *, warn: bool = False) -> list[Box]:
     for at, (task, _, _) in enumerate(found):
         if titles[task.title] > 1:
             seen[place := f"{task.title}\n{task.section}"] += 1
-            found[at] = found[at]._replace(task=replace(task, key=f"{place}\n{seen[place]}"))
+            found[at] = found[at]._replace(
+                task=replace(task, key=f"{place}\n{seen[place]} of {titles[task.title]}")
+            )
     return found
 
 
@@ -96,6 +106,7 @@ def all_of(commands: list[str]) -> str:
 class _Line(NamedTuple):
     indent: int
     text: str
+    margin: str = ""
 
 
 class _Page:
@@ -111,14 +122,25 @@ class _Page:
         self._headings: dict[int, tuple[int, str]] = {}
         # A list is often indented as a whole, so indentation makes no code block.
         tokens = MarkdownIt().disable(["code", "inline"]).parse(text)
+        unclosed = []
         for number, token in enumerate(tokens):
             first, end = token.map or (0, 0)
-            if token.type == "fence" or (token.type == "html_block" and token.content.lstrip()[:4] == "<!--"):
-                self._quoted.update(range(first, end))
             if token.type == "fence":
+                self._quoted.update(range(first, end))
                 self._fences[first] = token.content.strip()
+                is_closed = end > first + 1 and self._lines[end - 1].text.startswith(token.markup)
+                unclosed += [] if is_closed else [first]
+            elif token.type == "html_block" and token.content.lstrip().startswith("<!--"):
+                self._quoted.update(range(first, end))
+                unclosed += [] if "-->" in token.content else [first]
             elif token.type == "heading_open":
                 self._headings[first] = int(token.tag[1]), tokens[number + 1].content
+        hidden = (self._lines[at].text for at in self._quoted if unclosed and at > unclosed[0])
+        if any(_ITEM.fullmatch(text) or _CHECK.fullmatch(text) for text in hidden):
+            raise UsageError(
+                f"{name}, line {unclosed[0] + 1}: this code block or comment has no end, and hides tasks or "
+                "checks; close it, and indent all its lines as far as its first"
+            )
 
     def boxes(self) -> Iterator[Box]:
         headings: list[tuple[int, str]] = []
@@ -129,8 +151,9 @@ class _Page:
             bullets = [each for each in bullets if each.indent < line.indent or not line.text]
             if item := self._item(at):
                 end, is_open = self._end(at), not (item["mark"] or item["bare"] or "").strip()
+                is_open = is_open and not _STRUCK_OUT.fullmatch(item["title"])
                 title, details, check = self._parts(item["title"], at, end, is_open)
-                section = " > ".join(text for _, text in (*headings, *bullets))
+                section = " > ".join([*(text for _, text in headings), *(each.text for each in bullets)])
                 if title:
                     yield Box(Task(title, title, details, check, section), at, is_open)
             elif heading := self._headings.get(at):
@@ -148,7 +171,7 @@ class _Page:
         """The first line that does not belong to this item."""
         at = item + 1
         while at < len(self._lines):
-            indent, text = self._lines[at]
+            indent, text, _ = self._lines[at]
             inside_a_block = at in self._quoted and at - 1 in self._quoted and at not in self._fences
             under = indent - self._lines[item].indent > (1 if self._item(at) else 0)  # " 9." is beside "10."
             if text and not (under or inside_a_block or self._runs_on(at)):
@@ -165,13 +188,14 @@ class _Page:
 
     def _parts(self, title: str, item: int, end: int, is_open: bool) -> tuple[str, str, str]:
         """The title, the details and the check."""
-        details, checks = [], []
+        details, checks, quotes = [], [], self._lines[item].margin.count(">")
         for at in range(item + 1, end):
-            indent, text = self._lines[at]
-            if is_open and at not in self._quoted and (check := _CHECK.fullmatch(text)):
-                checks.append(self._command(check["command"], at, end))
-            else:
-                details.append(" " * indent + text)
+            _, text, margin = self._lines[at]
+            if at not in self._quoted and (check := _CHECK.fullmatch(text)):
+                with contextlib.suppress(*(() if is_open else [UsageError])):
+                    checks.append(self._command(check["command"], at, end))
+            else:  # any further `>` is the task's own, as in `>>> parse("")`
+                details.append(margin.replace(">", " ", quotes) + text)
         said = textwrap.dedent("\n".join(details)).strip()
         if not title:
             title, _, said = said.partition("\n")
@@ -194,4 +218,4 @@ class _Page:
 def _split(line: str) -> _Line:
     margin = _MARGIN.match(line)
     assert margin
-    return _Line(len(margin[0].expandtabs(4)), line[margin.end() :].rstrip())
+    return _Line(len(margin[0].expandtabs(4)), line[margin.end() :].rstrip(), margin[0])

@@ -25,6 +25,7 @@ from loopwarden.workspace.store.writing import apply
 from loopwarden.workspace.tasks.board import Board, Card, Checked, Ended, Listed, Status, noted
 from loopwarden.workspace.tasks.boxes import Boxes
 from loopwarden.workspace.tasks.checks import MergeChecks, check_of
+from loopwarden.workspace.tasks.matching import undone
 from loopwarden.workspace.versions.history import History, own_folder
 from loopwarden.workspace.wording import listed
 
@@ -68,7 +69,9 @@ class WorkSoFar:
         after = await blocking(self._boxes.marked, merged, [done.key], "x")
         await self._copy.move(Changed(after, "model"))
         await blocking(self._take_packages, done.run_id)
-        if merged != done.work and (output := await self._objection(card)):  # else it has been judged
+        if merged != done.work and (
+            output := await self._objection(card, done.work)
+        ):  # else it has been judged
             await self._copy.revert()
             why = "the check failed once its work was merged"
             advice = (
@@ -109,14 +112,20 @@ class WorkSoFar:
         )
 
     async def read_list(self) -> None:
-        """Take the list as it is now. The user's edits may have undone a tick, or been made without it."""
+        """Take the list as it is now. A finished task's box is ticked again, unless its work has gone too."""
         versions, board = self._copy.progress.versions, self._board
         done = {card.task.key for card in board.having(Status.DONE)}
         boxes = await blocking(self._boxes.read, self.tree)
         tasks = [box.task for box in boxes if box.is_open or box.task.key in done]
         if tasks != [card.task for card in board.cards.values()] or not board.file:
             self._ctx.record(noted(Listed(str(self._options.tasks), self._options.until, tasks)))
-        if lost := [box.task.key for box in boxes if box.is_open and box.task.key in done]:
+        if lost := {box.task.key for box in boxes if box.is_open and box.task.key in done}:
+            finished = [card.last for card in board.having(Status.DONE) if card.last]
+            for note in await blocking(undone, self._snapshots, self._copy.layout, finished, self.tree):
+                if note.key in lost:
+                    lost.remove(note.key)
+                    self.end(Ended(note.key, note.run_id, Status.WAITING, why="its work was undone"))
+        if lost and self.list_path:
             tree, base = [
                 await blocking(self._boxes.marked, each, lost, "x") for each in (versions.tree, self.tree)
             ]
@@ -203,11 +212,12 @@ class WorkSoFar:
             self._copy.note(Changed(note.after, "model", base=note.after, start=start))
             self.end(note)
 
-    async def _objection(self, card: Card) -> str:
-        """What the checks say against the version in the copy."""
+    async def _objection(self, card: Card, alone: str) -> str:
+        """What the checks say against the version in the copy. `alone` is the task's work, unmerged."""
         until, own = self._options.until, card.task.check
         if not (command := check_of(until, own)):
             return ""
         options = self._options.updated({"until": command})
         checks = MergeChecks(self._copy, options, options.max_tool_output, until=until, own=own)
+        checks.parents = self.tree, alone
         return "" if (checked := await checks.check(command)).passed else checks.shown(checked) or "Nothing."

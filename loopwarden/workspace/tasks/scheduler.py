@@ -84,7 +84,8 @@ class Scheduler:
             return
         boxes = markdown.boxes(markdown.load(self._file), str(self._file), warn=True)
         if not any(box.is_open for box in boxes):
-            cause = "every box is ticked" if boxes else "a task is a line such as `- [ ] Add a --json flag`"
+            shape = "a task is a line such as `- [ ] Add a --json flag`, outside any code block or comment"
+            cause = "every box is ticked" if boxes else shape
             raise UsageError(f"{self._file} has no open task: {cause}")
         if self._job.root.is_dir():
             vet(self._job.root, options)
@@ -100,7 +101,8 @@ class Scheduler:
             return
         board, copy, origin = self._board, self._job.copy, self._job.progress.continues
         with parking():
-            self._work = WorkSoFar(ctx, copy, board, await blocking(Boxes, self._file, copy), self._options)
+            boxes = await blocking(Boxes, self._file, copy, board)
+            self._work = WorkSoFar(ctx, copy, board, boxes, self._options)
             if not (copy.opened.in_place and board.having(Status.WORKING)):
                 await copy.revert()
             if (is_new := not board.file) and origin and origin.from_step != 0:

@@ -19,6 +19,8 @@ from loopwarden.workspace.tasks.board import Began, Card, StartsFailing, noted
 from loopwarden.workspace.tasks.checks import TaskChecks
 from loopwarden.workspace.versions.history import History
 
+_COMMAND_MARKS = ("/", "!")
+"""A coding agent takes a prompt that begins with one for a command of its own, or for the shell."""
 _FAILING_START = (
     "The list's check already fails, and some of that may be for other tasks to mend. If it gives each "
     "test's result, it is enough to break no test, and to pass this task's own check or else mend a failing "
@@ -44,7 +46,8 @@ def prompt(card: Card, goal: str, file: str, guidance: Iterable[str], *, has_dra
 
     def parts() -> Iterator[str]:
         task = card.task
-        yield f"{task.title}\n{task.details}".strip()
+        label = "Task: " if task.title.startswith(_COMMAND_MARKS) else ""
+        yield f"{label}{task.title}\n{task.details}".strip()
         under = f', under "{task.section}"' if task.section else ""
         yield f"That is your task. It is one of a list{under}. Do only this one: each has its own turn."
         if task.check:

@@ -11,7 +11,7 @@ from tests.workspace.tasks.lists import RUN, ByTask, agent, once_done, run, stat
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("bubblewrap")]
 
-UNITTEST = f"{shlex.quote(sys.executable)} -S -B -m unittest"
+UNITTEST = f"{shlex.quote(sys.executable)} -B -m unittest"
 PYTEST = f"{shlex.quote(sys.executable)} -B -m pytest -q -p no:cacheprovider"
 
 
@@ -81,11 +81,40 @@ def test_while_the_check_fails_a_task_must_mend_a_test_honestly_and_break_none(f
     assert result.question and tasks()["Weakens"].changed_tests == ("test_a.py",)
 
 
+def test_a_better_total_does_not_hide_a_broken_test(folder):
+    fill(folder, {"TODO.md": todo("Trades"), **project(a=0, b=0, c=1)})
+    script = insists([sets("a")[0], sets("b")[0], sets("c", 0)[0]])
+    run(
+        folder, {"Trades": script}, until=UNITTEST.replace("-B", "-S -B"), patience=1
+    )  # which no probe reaches
+    assert states() == {"Trades": "failed"}
+
+
 def test_a_task_that_mends_no_test_gets_another_turn_once_the_check_passes(folder):
     repository(folder, {"TODO.md": todo("Docs", "A"), **project(a=0)})
     docs = [write("README", "Hello"), "BLOCKED: another's test fails.", "BLOCKED: it still does.", "Done."]
     assert run(folder, {"Docs": docs, "A": sets("a")}, until=UNITTEST, branch="night").state == "complete"
     assert subjects(folder) == ["A", "Docs"] and git(folder, "show", "night:README") == "Hello"
+
+
+def test_a_test_that_a_task_has_mended_must_still_pass_once_it_is_merged(folder):
+    fill(folder, {"TODO.md": todo("B", "A"), "base.py": "N = 1\n", **project(a=0, b=0)})
+    scripts = {
+        "B": [write("base.py", "N = 2\n"), *sets("b")],
+        "A": [write("a.py", "from base import N\n"), once_done("B", "Done."), *sets("a")],
+    }
+    assert run(folder, scripts, until=UNITTEST, jobs=2).headline == "2 of 2 tasks done"
+    assert len(tasks()["A"].runs) == 2
+
+
+def test_a_denied_task_must_still_pass_its_own_check(folder):
+    fill(folder, {"TODO.md": "- [ ] Two\n  check: grep -q 2 a.py\n", **project(a=1)})
+    changes = [sets("a", 2)[0], edit("test_a.py", "== 1", "== 2"), "Done.", "The test has the old number."]
+    script = insists(*changes, write("a.py", "N = 1  # as it was\n"))
+    runner = agent(folder, {"Two": script}, until=UNITTEST, patience=2)
+    runner.run(run_id=RUN)
+    runner.deny(RUN)
+    assert runner.resume(RUN).headline == "0 of 1 task done, 1 failed"
 
 
 def test_the_run_is_not_complete_while_the_check_fails(folder):

@@ -23,6 +23,10 @@ def read(text):
         "-[ ]One\n- [] Two  ",
         "• [\u00a0] One\n[ ] Two",
         "# Plan\n\n    - [ ] One\n    - [ ] Two",
+        "1.1 [ ] One\n1.2. [ ] Two",
+        "A. [ ] One\nii. [ ] Two",
+        "- [ ] One\n- [ ] ~~Struck out~~\n- [ ] Two",
+        "- [ ] One\n  ```\n  never closed\n- [x] Old\n  check:\n- [ ] Two",
         "a. [ ] One\n(b) [ ] Two",
         "\x1b[32m- [ ] One\x1b[0m\n- [ ] Two",
         "> - [ ] One\n> - [ ] Two",
@@ -74,15 +78,25 @@ def test_a_task_can_have_its_own_check(line):
     [
         ("- [ ] One\n  check:\n- [ ] Two", "line 2: `check:` has no command"),
         ("- [ ] One\n  check: `a` and `b`", "line 2: give each `check:` one command"),
+        ("- [ ] One\n  ```\nTraceback\n  ```\n- [ ] Two", "line 2: this code block or comment has no end"),
+        ("- [ ] One\n  ```\n  code\n  check: make", "line 2: this code block or comment has no end"),
+        ("- [ ] One\n\n<!-- later\n\n- [ ] Two", "line 3: this code block or comment has no end"),
         ("- [ ] Café".encode("latin-1"), "line 1: this is not UTF-8"),
         ("x" * (MOST_BYTES + 1), "the limit is 500,000 bytes"),
         ("- [ ] One\n" * (MOST_TASKS + 1), "1,001 open tasks, and the limit is 1,000"),
     ],
-    ids=range(5),
+    ids=range(8),
 )
 def test_a_list_that_cannot_be_read_is_refused_with_the_cause(text, cause):
     with pytest.raises(UsageError, match=cause):
         read(text)
+
+
+@pytest.mark.parametrize("margin", ["  ", ">   "])
+def test_a_tasks_details_are_kept_as_written(margin):
+    lines = ["> A quotation", "```", ">>> parse('')", "all:", "\tmake it", "```"]
+    (task,) = read(f"{margin[:-2]}- [ ] One\n" + "".join(f"{margin}{line}\n" for line in lines))
+    assert task.details.split("\n") == lines
 
 
 def test_a_box_that_is_no_task_is_named_in_a_warning(caplog):

@@ -234,6 +234,47 @@ def test_continue_gives_another_turn_only_to_what_is_not_done(folder, tmp_path, 
 
 
 @slow
+@pytest.mark.parametrize("inside", [True, False])
+def test_a_task_whose_work_the_user_has_thrown_away_is_not_called_done(folder, tmp_path, inside):
+    file = (folder if inside else tmp_path) / "TODO.md"
+    repository(folder, {"TODO.md": todo("A", "B", "C"), "n": "0"})
+    file.write_text(todo("A", "B", "C"))
+    runner = agent(folder, {"A": writes("n", 1) * 2, "B": writes("n", 2) * 2, "C": writes("c")}, tasks=file)
+    runner.run(run_id=RUN)
+    git(folder, "checkout", ".")  # which leaves the new file
+    assert runner.continue_from(RUN, run_id="again").headline == "3 of 3 tasks done"
+    assert work(folder)["n"] == b"2" and [len(task.runs) for task in tasks("again").values()] == [2, 2, 1]
+
+
+@slow
+def test_a_new_task_with_a_finished_ones_title_is_worked_on(folder):
+    fill(folder, {"TODO.md": "- [ ] Docs\n  For a.\n"})
+    runner = agent(folder, {"Docs": [*writes("a"), *writes("b")]})
+    runner.run(run_id=RUN)
+    fill(folder, {"TODO.md": "- [ ] Docs\n  For b.\n"})
+    assert runner.continue_from(RUN).headline == "2 of 2 tasks done"
+    assert work(folder) == {"TODO.md": b"- [x] Docs\n  For b.\n", "a": b"1", "b": b"1"}
+
+
+@slow
+def test_a_reworded_task_starts_afresh_and_a_new_heading_disturbs_none(folder):
+    fill(folder, {"TODO.md": todo("A", "B")})
+    model = ByTask({"A": stuck_after(write("half", 1)), "B": [write("b", 1), pause, "Done."]})
+    runner = agent(folder, model)
+    runner.run(run_id=RUN)
+    fill(folder, {"TODO.md": "# Tonight\n- [ ] A\n  In another way.\n- [ ] B\n"})
+    assert agent(folder, {"A": writes("a"), "B": ["Done."]}).resume(RUN).state == "complete"
+    assert sorted(work(folder)) == ["TODO.md", "a", "b"] and len(tasks()["B"].runs) == 1
+
+
+@slow
+def test_a_title_is_never_taken_for_a_coding_agents_command(folder):
+    fill(folder, {"TODO.md": todo("/login is slow", "!important must go")})
+    scripts = {"Task: /login is slow": writes("a"), "Task: !important must go": writes("b")}
+    assert run(folder, scripts).state == "complete"
+
+
+@slow
 def test_a_tasks_question_holds_up_no_other(folder):
     @tool(approval=True)
     def deploy() -> str:
