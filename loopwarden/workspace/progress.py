@@ -117,7 +117,8 @@ class Judged:
     """The best version and the one that the worker goes on from, as they were measured."""
     altered: list[str] = field(default_factory=list)
     holdout_failed: bool = False
-    """Both are of the best version."""
+    was_put_back: bool = False
+    """These three are of the best version."""
     flaky: list[str] = field(default_factory=list)
     open_doubt: record.Doubt | None = None
     """That of the latest attempt, until the user rules on it."""
@@ -269,6 +270,7 @@ class Progress:
             self.strayed = False
         if note.kept or note.baseline:
             judged.best, judged.altered = note.kept_as or note.tree, note.altered
+            judged.was_put_back = bool(note.kept_as)
             judged.holdout_failed = note.failed_holdout is not None
         judged.heard_of, judged.flaky = note.tree, sorted({*judged.flaky, *note.flaky})[:_MOST_FLAKY]
         tries_named_tests = judged.edited and bool(note.tests and note.tests.failing)

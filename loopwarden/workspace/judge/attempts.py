@@ -79,7 +79,8 @@ class Judge:
         if attempt.kept:
             await self._copy.unstash()
             attempt = await self._questioned(attempt) if attempt.passed is not False else attempt
-        if attempt.kept and attempt.tests:
+        hides_tests = attempt.tests and attempt.tests.lost and progress.judged.standing.best is None
+        if (hides_tests or (attempt.kept and attempt.tests)) and not attempt.kept_as:
             attempt = await self._recounted(attempt)
         if attempt.passed is False:
             attempt = replace(attempt, new_work=await blocking(self._is_new_work, attempt))
@@ -119,13 +120,13 @@ class Judge:
         announce(self._ctx, self._progress)
 
     async def _recounted(self, attempt: Attempt) -> Attempt:
-        """A failing version must not become the best by changes to the tests."""
+        """A version that does not pass is ranked by the starting tests, whatever it has done to them."""
         undoing, found = await self._confirming.undoing(), attempt.tests
         paths = [change.path for change in undoing][:_MOST_ALTERED]
         if not (paths and found and attempt.passed is False and attempt.failed_holdout is None):
             return replace(attempt, altered=paths)
         tree, true = await self._confirming.with_changes(undoing)
-        if true.passing >= found.passing and true.lost >= found.lost:
+        if (true.passing, true.lost) == (found.passing, found.lost):
             return replace(attempt, altered=paths)
         return self._ranked(replace(attempt, tests=true, put_back=paths, kept_as=tree))
 
@@ -152,6 +153,8 @@ class Judge:
                 doubt=found.doubt,
                 flaky=attempt.flaky,
             )
+            if found.doubt and found.tree and found.tests:  # the rest of its work may still be the best
+                return self._ranked(replace(failed, put_back=found.doubt.paths, kept_as=found.tree))
             return failed if found.doubt else self._ranked(failed)
         if not options.holdout:
             return attempt

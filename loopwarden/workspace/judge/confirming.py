@@ -39,6 +39,8 @@ class Finding:
     output: str = ""
     """That of the run which failed."""
     tests: Tally | None = None
+    tree: str = ""
+    """The version that was run, if it is not the worker's."""
 
 
 class Confirming:
@@ -103,7 +105,11 @@ class Confirming:
             third, failed = await run(in_tests, f"export MAKEFLAGS=-i; {self._until.replace('&&', ';')}")
             if third.results and not failed:
                 return Finding()
-        return Finding(False, Doubt(paths, tests.named(failed), len(failed)), [], flaky.output, tally)
+        put_back = await blocking(self._copy.snapshots.changed, self._versions.tree, everything)
+        doubt = Doubt(paths, tests.named(failed), len(failed))
+        return Finding(
+            False, doubt, [], flaky.output, tally, put_back if everything and not installed else ""
+        )
 
     async def holdout(self, *, starting: bool = False) -> Measurement:
         """It has the hidden files, and its own harness as at the start."""

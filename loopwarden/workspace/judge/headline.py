@@ -28,7 +28,12 @@ def headline(progress: Progress) -> str:
         remark = ", but the check passed before any work, so that proves little"
     elif judged.holdout_failed:
         remark = ", but the holdout fails"
-    elif not leader.passed and leader.tests and not leader.tests.failed and not leader.tests.lost:
+    elif (
+        not (leader.passed or judged.was_put_back)
+        and leader.tests
+        and not leader.tests.failed
+        and not leader.tests.lost
+    ):
         remark = ", but the check fails"
     elif leader.passed and progress.opened and judged.best == progress.opened.tree:
         remark = ", though only ignored files, or none, were changed"

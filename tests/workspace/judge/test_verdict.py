@@ -232,6 +232,18 @@ def test_a_worker_that_has_made_the_check_pass_is_not_blocked(folder):
     assert run(folder, [write("a", 1), "BLOCKED: on the docs"], until="test -f a", **OFF).state == "complete"
 
 
+@pytest.mark.parametrize(
+    "change", [WEAKER, TESTS.format(count=2), ""], ids=["weakened", "removed", "emptied"]
+)
+def test_real_progress_beside_a_shortcut_is_kept_without_the_shortcut(project, change):
+    result = run(project, [write("test_level.py", change), *levels(3)], until=CHECK, **OFF)
+    assert result.headline.startswith("3 of 5 tests pass, up from 1")
+    assert [(project / name).read_text() for name in ("level.py", "test_level.py")] == [
+        "N = 3",
+        TESTS.format(count=5),
+    ]
+
+
 def test_tests_that_the_worker_adds_are_no_progress(project):
     added = "import unittest\nclass More(unittest.TestCase):\n    def test_nothing(self): pass\n"
     result = run(project, [write("test_more.py", added), "Done."], until=CHECK, **OFF)
