@@ -11,9 +11,9 @@ HEAD = """\
 
 # Settings
 
-Each setting is a flag, and a key in the [config file](commands.md#the-config-file). With underscores, it is also a field of
-`Settings` and a keyword of `Agent`. The budget, the limits and `--stuck-threshold` also take `unlimited`.
-A time with no unit is in seconds.
+Each setting is a flag, and a key in the [config file](commands.md#the-config-file). With underscores, it
+is also a field of `Settings` and a keyword of `Agent`. The budget, the limits and `--stuck-threshold` also
+take `unlimited`. A time with no unit is in seconds.
 
 `Agent` does not take the settings for a workspace, a coding agent, MCP, OpenTelemetry or tool files. In
 Python, give it the [extension](agent.md#writing-an-extension) itself, or use
