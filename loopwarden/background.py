@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from loopwarden.journal import Store, home_folder
-from loopwarden.journal.ledger import check_name
+from loopwarden.journal.names import check_name
 
 
 class Log:

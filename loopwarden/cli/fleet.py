@@ -128,7 +128,7 @@ def resume_on_workers(store: Store, run_id: str, flags: Mapping[str, object]) ->
 def _agents(file: str) -> dict[str, Agent]:
     """Each goes by its `name` if it was given one, and otherwise by its variable's."""
     from loopwarden.agent import Agent
-    from loopwarden.tools.functions import load_module
+    from loopwarden.tools.loading import load_module
 
     agents: dict[str, Agent] = {}
     for variable, value in vars(load_module(file)).items():

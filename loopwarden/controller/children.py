@@ -1,40 +1,29 @@
-"""A run that is started from another run's callback or tool: finding that parent, and running under it."""
+"""Driving a run that is started from another run's callback or tool, as one call of that parent's."""
 
 from __future__ import annotations
 
-import inspect
-import sys
-import threading
 import time
-import traceback
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from types import EllipsisType, FunctionType
 
-from loopwarden.budget import Unit
 from loopwarden.concurrency import offload
-from loopwarden.controller import replay
+from loopwarden.controller import family, replay
 from loopwarden.controller.context import Context
 from loopwarden.controller.driver import Slice
-from loopwarden.controller.hold import holds_around
 from loopwarden.controller.interrupts import Stop, Wait
 from loopwarden.controller.run import Run
-from loopwarden.controller.scope import CURRENT, OPEN, Scope
-from loopwarden.controller.surroundings import inner_code, innermost
 from loopwarden.errors import StoreError, UnknownRun, UsageError
 from loopwarden.journal import Reason, Result, Store
 from loopwarden.journal import events as ev
 from loopwarden.journal.codec import plain
 from loopwarden.journal.location import IN_MEMORY, open_store
 from loopwarden.text import brief
-from loopwarden.tools import ToolContext, ToolError
+from loopwarden.tools import ToolError
 
 DEEPEST = 4
 """How many levels of children a run may have beneath it."""
 
-Parent = Context | ToolContext | EllipsisType | None
-"""By default, the run whose callback or tool the caller is in. None is no parent."""
 Drive = Callable[[str, bool], Awaitable[Result]]
 """Drives the child with this id. It is told whether the store has that run already."""
 
@@ -57,20 +46,6 @@ class Child:
     """If the user has chosen one."""
     stored: bool = False
     """The user has asked to resume it."""
-
-
-def parent_of(parent: Parent, starting: object) -> Context | None:
-    """The context of the run that `starting`, an Agent or a Controller, is to run under."""
-    given = parent.run if isinstance(parent, ToolContext) else parent
-    if isinstance(given, Context | None):
-        return given
-    if given is not ...:
-        raise UsageError(f"parent takes a callback's context or a ToolContext, not {parent!r:.60}")
-    if (scope := CURRENT.get() or _scope_of_this_thread(starting)) is None:
-        return None
-    context: Context = scope.context
-    covered = any(hold.covers_calls_in(context._run) for hold in holds_around())
-    return None if covered or context._run.state.terminal else context
 
 
 async def run_child(parent: Context, child: Child) -> Result:
@@ -127,7 +102,7 @@ async def run_controller(
             if prepare and not stored:
                 await prepare()
         result = await drive(slice_under(parent))
-        if stop := run.stopped_by_parent:  # or the parent would loop for ever
+        if stop := family.stopped_by_parent(run):  # or the parent would loop for ever
             raise stop
         return result
 
@@ -171,38 +146,3 @@ async def _exists(store: Store | None, run_id: str, *, needed: bool = False) -> 
         if needed:
             raise
         return False
-
-
-def _scope_of_this_thread(starting: object) -> Scope | None:
-    """Python does not tell a thread who started it, so we go by the code that the thread is running."""
-    thread = threading.current_thread()
-    if not OPEN or thread is threading.main_thread():
-        return None
-    running = {frame.f_code for frame, _ in traceback.walk_stack(sys._getframe())}
-    certain, likely = [], []
-    for scope in list(OPEN):
-        function, bound = innermost(scope.function)
-        accounts = scope.context._run.accounts
-        if not isinstance(function, FunctionType) or accounts.has_users_hold:
-            continue
-        if not running.isdisjoint(inner_code(function.__code__)):
-            certain.append(scope)
-        elif thread not in scope.threads_before and accounts.capped(Unit.USD, Unit.TOKENS, Unit.CALLS):
-            names = {
-                name for code in (function.__code__, *inner_code(function.__code__)) for name in code.co_names
-            }
-            near = [*bound.values(), *(function.__globals__.get(name) for name in names)]
-            near += [
-                inspect.getattr_static(each, name, None)
-                for each in near
-                if each is not None
-                for name in names
-            ]
-            if any(each is starting or getattr(each, "__code__", None) in running for each in near):
-                likely.append(scope)
-    if len(certain) != 1 and (certain or likely):
-        raise UsageError(
-            f"a callback of run {(certain or likely)[0].context.run_id} may have started this thread, and so "
-            "this run; give parent=ctx or use ctx.map to put it under that cap, or else give parent=None"
-        )
-    return certain[0] if certain else None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import secrets
 import threading
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -16,13 +15,15 @@ from loopwarden.amounts import Amount, count, dollars, finite, limit, seconds
 from loopwarden.budget import BudgetAction, BudgetEnforcer, Spend, Thresholds, Unit
 from loopwarden.clock import Clock, SystemClock
 from loopwarden.concurrency import Callback, offload, run_sync
-from loopwarden.controller.children import Parent, parent_of, run_controller
+from loopwarden.controller import family
+from loopwarden.controller.children import run_controller
 from loopwarden.controller.context import Context
 from loopwarden.controller.driver import Driver, Slice
 from loopwarden.controller.enforcer_link import EnforcerLink
 from loopwarden.controller.fallbacks import Fallback
 from loopwarden.controller.interrupts import REQUESTS, Interrupt, Stop, Wait
 from loopwarden.controller.manual import Manual
+from loopwarden.controller.parent_lookup import Parent, parent_of
 from loopwarden.controller.recorder import Recorder
 from loopwarden.controller.resuming import prepare_continuation
 from loopwarden.controller.run import CallOptions, Handler, Run, is_ours
@@ -32,7 +33,8 @@ from loopwarden.fsm import Move, State
 from loopwarden.journal import Fold, Home, Policy, Reason, Result, RunSpec, Store, open_store
 from loopwarden.journal import events as ev
 from loopwarden.journal.inbox import check_said
-from loopwarden.journal.ledger import check_name, check_raise, is_name
+from loopwarden.journal.ledger import check_raise
+from loopwarden.journal.names import is_name, new_run_id
 from loopwarden.journal.values import OnEscalate
 from loopwarden.models.base import Model
 from loopwarden.models.prices import Price
@@ -110,7 +112,7 @@ class Controller:
             max_tool_calls=finite(limit(count)(max_tool_calls, "max_tool_calls")),
             timeout=finite(limit(seconds)(timeout, "timeout")),
         )
-        run_id = secrets.token_hex(6) if run_id is None else check_name(run_id, "a run's id")
+        run_id = new_run_id(run_id)
         store = open_store(home) if home else None
         if store and shared_budget and not parent:
             store.budgets.get(shared_budget)
@@ -122,7 +124,7 @@ class Controller:
         self._recorder = Recorder(run_id, store, clock or SystemClock())
         self._run = Run(self._recorder, ev.Started(goal, policy, None, dict(metadata or {})), options)
         if parent:
-            self._run.adopt(parent._run)
+            family.adopt(self._run, parent._run)
         self._around: list[Callable[[], AbstractAsyncContextManager[object]]] = []
         self._manual = Manual(self._run)
         self.context = self._run.context = Context(self._run)
@@ -160,7 +162,7 @@ class Controller:
     @property
     def stopped_by_parent(self) -> Stop | None:
         """The stop that ended the run, if that was at a parent's cap."""
-        return self._run.stopped_by_parent
+        return family.stopped_by_parent(self._run)
 
     @property
     def run_id(self) -> str:
@@ -401,8 +403,8 @@ class Controller:
         """The parent whose callback or tool we are called from. A Controller made elsewhere finds it now."""
         run = self._run
         if not (run.parent or run.driven) and (found := parent_of(self._parent, self)):
-            run.adopt(found._run)
-        return run.parent.context if run.parent and run.parent_is_calling else None
+            family.adopt(run, found._run)
+        return run.parent.context if run.parent and family.parent_is_calling(run) else None
 
     def _block_on(self, make: Callable[[], Coroutine[Any, Any, Result]], instead: str) -> Result:
         parent = self._calling_parent()
@@ -411,7 +413,7 @@ class Controller:
     async def _drive(self, slice: Slice | None) -> Result:
         """A child's questions are asked by its parent."""
         run, result = self._run, await self._drive_once(slice)
-        while run.parent and result.question and (run.parent_is_calling or RunSpec.of(run.started)):
+        while run.parent and result.question and (family.parent_is_calling(run) or RunSpec.of(run.started)):
             await offload(self.approve if run.parent.ask(result.question) else self.deny, grace=None)
             result = await self._drive_once(slice)
         return result

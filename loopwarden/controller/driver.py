@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from loopwarden.amounts import Amount, seconds, show_seconds
 from loopwarden.clock import backoff
 from loopwarden.concurrency import Callback, StillRunning, offload
-from loopwarden.controller import resuming
+from loopwarden.controller import family, resuming
 from loopwarden.controller.engine import Engine
 from loopwarden.controller.interrupts import Interrupt, Stop, TryNow, Wait
 from loopwarden.controller.notifier import LONG_WAIT
@@ -198,7 +198,7 @@ class Driver(Engine):
                 before = fold.waited
                 run.cool(interrupt)
                 if before < LONG_WAIT <= fold.waited:
-                    await run.notify_of(interrupt)
+                    await family.notify_of_wait(run, interrupt)
         return None
 
     async def _cycle(self) -> bool:

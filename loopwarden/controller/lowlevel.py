@@ -9,7 +9,7 @@ from decimal import Decimal
 from typing import Any, TypeVar
 
 from loopwarden.budget import Unit
-from loopwarden.controller import calls
+from loopwarden.controller import calls, family
 from loopwarden.controller.interrupts import Interrupt, Wait
 from loopwarden.controller.model_call import WHOLE_REPLY, ModelCall
 from loopwarden.controller.outages import first_available
@@ -100,7 +100,7 @@ class LowLevel:
 
     async def notify_of(self, wait: Wait) -> None:
         """Tell the user of a long wait that a callback sits out, and that the driver therefore never sees."""
-        await self._run.notify_of(wait)
+        await family.notify_of_wait(self._run, wait)
 
     def due(self) -> Interrupt | None:
         """What the budget's thresholds call for. A callback that makes many calls looks before each."""

@@ -8,6 +8,7 @@ from decimal import Decimal
 from typing import Any
 
 from loopwarden.concurrency import Callback
+from loopwarden.controller import family
 from loopwarden.controller.engine import Engine
 from loopwarden.controller.interrupts import Interrupt, Stop, Wait
 from loopwarden.errors import UsageError
@@ -63,7 +64,7 @@ class Manual(Engine):
         elif isinstance(interrupt, Wait):
             self._cool(interrupt)
         self._publish()
-        if self._run.parent_is_calling and self._run.is_a_parents(interrupt):
+        if family.parent_is_calling(self._run) and family.is_about_a_parents_cap(self._run, interrupt):
             raise interrupt
 
     def answer(self, *, approved: bool, budget: Decimal | None = None) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from loopwarden.amounts import MONEY, Amount
 from loopwarden.budget import BudgetEnforcer
+from loopwarden.controller import family
 from loopwarden.controller.annotations import restored
 from loopwarden.controller.interrupts import REQUESTS, Interrupt
 from loopwarden.controller.run import Run
@@ -153,7 +154,7 @@ def _tightened(run: Run) -> Policy:
             f"run {run.fold.run_id} draws on the shared budget {stored.shared_budget}, and no other"
         )
     policy = dataclasses.replace(stored, **changes, shared_budget=stored.shared_budget or given.shared_budget)
-    run.check_shared_budget(policy)
+    family.check_shared_budget(run, policy)
     return policy
 
 

@@ -6,12 +6,11 @@ import traceback
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, field
 from typing import Any
 
 from loopwarden.amounts import show_seconds
-from loopwarden.concurrency import Callback, offload
+from loopwarden.concurrency import Callback
 from loopwarden.controller.accounting import Accounts
 from loopwarden.controller.annotations import is_untyped
 from loopwarden.controller.fallbacks import Fallbacks
@@ -23,9 +22,8 @@ from loopwarden.controller.recorder import Recorder
 from loopwarden.controller.scope import CURRENT, Scope
 from loopwarden.controller.surroundings import package_of
 from loopwarden.controller.throttle import Throttle
-from loopwarden.errors import UsageError
 from loopwarden.fsm import PHASES, State
-from loopwarden.journal import Policy, Question, Reason, Store
+from loopwarden.journal import Question, Reason, Store
 from loopwarden.journal import events as ev
 from loopwarden.models.base import Model
 
@@ -151,45 +149,6 @@ class Run:
             if not self.recorder.seq:
                 self.recorder.record(self.started)
                 self.accounts.load()
-
-    def adopt(self, parent: Run) -> None:
-        """From now on, be under another run's caps."""
-        self.parent, self.accounts.parents = parent, parent.accounts.family
-        parent.open()
-        if self.recorder.seq:
-            self.check_shared_budget(self.fold.policy)
-            return
-        policy = self.started.policy
-        if policy.shared_budget == parent.accounts.root.fold.policy.shared_budget:
-            policy = replace(policy, shared_budget=None)  # the root draws on it for all
-        self.check_shared_budget(policy)
-        store = self.recorder.store = self.recorder.store or parent.recorder.store
-        # In a store that does not have its parent, a run is listed as one of its own.
-        parent_id = parent.fold.run_id if store is parent.recorder.store else None
-        self.started = replace(self.started, policy=policy, parent=parent_id)
-
-    @property
-    def parent_is_calling(self) -> bool:
-        """Whether we are inside a callback or a tool of the parent's, which an interrupt can leave."""
-        return self.parent is not None and self.parent.scope.entered
-
-    @property
-    def stopped_by_parent(self) -> Stop | None:
-        return self.stop if self.stop and self.is_a_parents(self.stop) else None
-
-    def is_a_parents(self, interrupt: Interrupt) -> bool:
-        """Whether it is a stop at a parent's cap, or a question about one."""
-        if isinstance(interrupt, Stop):
-            return interrupt.run_id not in (None, self.fold.run_id)
-        question = interrupt.question if isinstance(interrupt, Wait) else None
-        return bool(question and question.reason is Reason.ESCALATION and question.run_id != self.fold.run_id)
-
-    def check_shared_budget(self, policy: Policy) -> None:
-        if self.parent and policy.shared_budget:
-            raise UsageError(
-                "a child run draws on its parent's shared budget, and cannot have another; "
-                "to run it outside its parent's caps, give parent=None"
-            )
 
     @property
     def has_worked(self) -> bool:
@@ -334,18 +293,6 @@ class Run:
             self.recorder.record(ev.Waiting(wait.reason, wait.detail, until, wait.question))
             if self.state is not State.COOLDOWN:
                 self.recorder.move(State.COOLDOWN, wait.reason)
-
-    async def notify_of(self, wait: Wait) -> None:
-        """Tell the user of a long wait. A child does it for the top run, which stays in its callback."""
-        root = self
-        while root.parent:
-            root = root.parent
-        if root.notifier and (root is self or not self.scheduled):  # else the parent parks, and notifies
-            await self.recorder.commit()
-            waiting, now = self.fold.waiting, self.recorder.clock.now()
-            until = waiting.until if waiting else now + (wait.seconds or 0)
-            result = replace(root.fold.result(), stop_reason=wait.reason, detail=wait.detail, resume_at=until)
-            await offload(partial(root.notifier.send, result), grace=0)
 
     def wait_left(self) -> float:
         """Seconds until a timed wait ends: never more than its length, even if the clock has gone back."""

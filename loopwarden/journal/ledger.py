@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from decimal import Decimal
@@ -14,21 +13,8 @@ from loopwarden.budget.reservation import Account
 from loopwarden.errors import UsageError
 from loopwarden.journal.database import Database, Transaction
 from loopwarden.journal.events import Entry, Held, Spent
+from loopwarden.journal.names import check_name
 from loopwarden.journal.values import Policy, Question
-
-
-def is_name(name: object) -> bool:
-    """Names of runs and budgets appear in commands, paths and URLs, so they are kept plain."""
-    return isinstance(name, str) and bool(re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", name))
-
-
-def check_name(name: str, what: str) -> str:
-    if not is_name(name):
-        raise UsageError(
-            f"{what} must be 1 to 100 letters, digits, dots, dashes or underscores, "
-            f"and start with a letter or digit, not {name!r:.60}"
-        )
-    return name
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from loopwarden.tools.context import ToolContext
 from loopwarden.tools.declare import Effect, Tool, ToolError
-from loopwarden.tools.functions import load_tools, tool
+from loopwarden.tools.functions import tool
+from loopwarden.tools.loading import load_tools
 
 if TYPE_CHECKING:
     from loopwarden.tools.builtin import BUILT_IN, calculate, clock, recall, remember

@@ -21,7 +21,7 @@ from loopwarden.errors import LoopwardenError, UnknownRun, UsageError
 from loopwarden.journal import Result, RunInfo, Store
 from loopwarden.journal.events import Started
 from loopwarden.journal.inbox import check_said
-from loopwarden.journal.ledger import check_name
+from loopwarden.journal.names import check_name
 from loopwarden.log import log
 from loopwarden.settings import OPTIONS, Group, Settings
 from loopwarden.text import encodable

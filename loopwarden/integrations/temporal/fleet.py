@@ -31,7 +31,7 @@ from loopwarden.integrations.temporal.activities import Activities
 from loopwarden.integrations.temporal.scheduling import Schedule
 from loopwarden.integrations.temporal.workflows import Order, Ticket
 from loopwarden.journal import Home, Reason, Result, Store, open_store
-from loopwarden.journal.ledger import check_name
+from loopwarden.journal.names import check_name, new_run_id
 from loopwarden.log import log
 from loopwarden.text import brief, encodable
 
@@ -128,7 +128,7 @@ class Fleet:
         It waits for `patience` if no worker has the agent yet.
         """
         queue = self._queue(agent)
-        run_id = secrets.token_hex(6) if run_id is None else check_name(run_id, "a run's id")
+        run_id = new_run_id(run_id)
         if not isinstance(goal, str) or not goal.strip():
             raise UsageError("the goal is empty")
         if (size := len(json.dumps(goal))) > _LONGEST_GOAL_BYTES:
