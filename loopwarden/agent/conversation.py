@@ -98,7 +98,10 @@ class Conversation(InputBound, Briefing):
         return Message("user", "\n\n".join(filter(None, parts)))
 
     def framed(self, frame: int) -> list[Message]:
-        """The messages to send under this system text and tools. Reasoning from under others is void."""
+        """The messages to send under this system text and tools.
+
+        The provider rejects reasoning that was written with other tools or another system text.
+        """
         if self.reply is None or self.reply.frame == frame:
             return self.messages
         return list(map(_stale, self.messages))

@@ -23,7 +23,7 @@ from loopwarden.journal import Reason
 from loopwarden.journal.events import Evaluation
 from loopwarden.text import encodable
 
-BLANKS = 3
+_MOST_BLANKS = 3
 """Empty or truncated replies in a row that stop the run."""
 _UNREAD = "The user has said more. Take that into account, and answer again."
 
@@ -66,8 +66,8 @@ class Phases:
         """Whether the run is done, which the evaluators decide and not the model, or stuck."""
         if self.conversation.answer is not None and ctx.evaluation is None:
             ctx.record(await self._verdict(ctx, self.conversation.answer))
-        if self.conversation.blanks >= BLANKS:
-            raise Stop(Reason.NO_ANSWER, f"{BLANKS} replies in a row were empty, garbled or cut off")
+        if self.conversation.blanks >= _MOST_BLANKS:
+            raise Stop(Reason.NO_ANSWER, f"{_MOST_BLANKS} replies in a row were empty, garbled or cut off")
         self.guarding.judge(ctx)
 
     async def improve(self, ctx: Context) -> None:

@@ -15,7 +15,7 @@ from loopwarden.agent.executor import Executor
 from loopwarden.agent.extensions import Extension, Setup
 from loopwarden.agent.guarding import Guarding
 from loopwarden.agent.notifications import Notifications, forward, no_listeners
-from loopwarden.agent.partial import partial_content
+from loopwarden.agent.partial_result import partial_content
 from loopwarden.agent.phases import Phases
 from loopwarden.agent.planner import Planner
 from loopwarden.agent.resume import check_still_priced, history, reconfigured
@@ -105,15 +105,15 @@ class Session:
         self._opened = self._pause_wanted = False
         self._resuming = start.mode in ("resume", "cancel")
         lists = (getattr(each, "tasks", None) for each in (settings, *parts.extensions))
-        self._list = None if start.assignment else next(filter(None, lists), None)
-        goal = start.goal or (list_goal(self._list) if self._list else "")
+        self._task_list = None if start.assignment else next(filter(None, lists), None)
+        goal = start.goal or (list_goal(self._task_list) if self._task_list else "")
         self._spec, in_dollars = self._stored() if self._resuming else self._new()
         if model and (in_dollars or (start.parent and start.parent.dollar_capped)):
             check_priced(model)
             check_still_priced(parts.store.spec(start.continues) if start.continues else self._spec, model)
         if model and start.changes:
             self._spec = reconfigured(self._spec, settings, start.changes, model)
-        self._news = start.mode == "resume"
+        self._resume_is_new = start.mode == "resume"
         self.controller = Controller(
             settings.budget,
             budget_unit=settings.budget_unit,
@@ -130,7 +130,7 @@ class Session:
             models=[model] if model else [],
             model_retries=settings.model_retries,
             tool_timeout=settings.tool_timeout,
-            **(bounds.limits(settings, paid=True, defaults={}) if self._list else self._limits()),
+            **(bounds.limits(settings, paid=True, defaults={}) if self._task_list else self._limits()),
         )
         if model:
             in_workspace = any(need.kind is NeedKind.WORKSPACE for need in parts.needs)
@@ -160,7 +160,7 @@ class Session:
             briefing=self.conversation,
         )
         setup.cancelling, setup.longest_result = start.mode == "cancel", self.conversation.longest_result
-        setup.delegate, setup.assignment = self._delegate if self._list else None, start.assignment
+        setup.delegate, setup.assignment = self._delegate if self._task_list else None, start.assignment
         setup.add_tools(parts.tools)
         setup.trusted_files += command_files(parts.settings.notify_command, self._spec.folder)
         self._executor = Executor(setup.tools, self.conversation, parts.settings, parts.notifications)
@@ -281,8 +281,8 @@ class Session:
         self._opened = True
         if self._pause_wanted:
             self.controller.pause()
-        if self._news:  # only now that we have the lease, so that a refused resume changes nothing
-            self._news = False
+        if self._resume_is_new:  # only now that we have the lease, so that a refused resume changes nothing
+            self._resume_is_new = False
             if self._start.changes:
                 ctx.record(ev.Reconfigured(tuple(self._start.changes), self._spec.to_metadata()))
             if self._start.say:

@@ -17,12 +17,12 @@ from typing import Any, TypeVar
 from loopwarden.amounts import count
 from loopwarden.concurrency import on_event_loop, run_sync
 from loopwarden.controller import replay
-from loopwarden.controller.annotations import restored
 from loopwarden.controller.interrupts import Wait
 from loopwarden.controller.model_call import WHOLE_REPLY, ModelCall
 from loopwarden.controller.outages import LONGEST_BACKOFF
 from loopwarden.controller.prompts import Prompt
 from loopwarden.controller.retrying import with_retries
+from loopwarden.controller.return_types import restored
 from loopwarden.controller.run import Run
 from loopwarden.controller.streaming import TextStream
 from loopwarden.controller.tool_run import ToolRun

@@ -10,9 +10,9 @@ from typing import Any
 
 from loopwarden.amounts import finite
 from loopwarden.budget import Quote, Spend
-from loopwarden.controller.annotations import is_untyped
 from loopwarden.controller.hold import Hold
 from loopwarden.controller.interrupts import NotStarted, Wait
+from loopwarden.controller.return_types import is_untyped
 from loopwarden.controller.run import Run
 from loopwarden.controller.scope import Scope
 from loopwarden.journal import Question, Reason

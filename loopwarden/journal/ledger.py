@@ -49,7 +49,7 @@ class SharedBudget:
         return replace(self, spent=self.spent + cost, held=self.held - released, uncertain=doubt)
 
 
-class _Left(NamedTuple):
+class _LastWindow(NamedTuple):
     """What a refilling budget remembers of its last change of window, in case the clock was wrong.
 
     `end` is when the window that it left ends. The amounts are those of the earlier of the two windows.
@@ -170,7 +170,7 @@ def check_raise(new: Decimal, old: Decimal | None) -> None:
         raise UsageError(f"the budget is already {old}; give the new total, which must be higher")
 
 
-def _budget(name: str, rows: list[Any]) -> tuple[SharedBudget, _Left | None]:
+def _budget(name: str, rows: list[Any]) -> tuple[SharedBudget, _LastWindow | None]:
     if not rows:
         raise UsageError(
             f"there is no shared budget {name!r}; make it with: loopwarden budget set {name} USD"
@@ -178,7 +178,7 @@ def _budget(name: str, rows: list[Any]) -> tuple[SharedBudget, _Left | None]:
     cap, spent, uncertain, held, approved, per, refills_at, now, left_end, *left = rows[0]
     amounts = Decimal(cap), Decimal(spent), Decimal(uncertain), Decimal(held)
     budget = SharedBudget(name, *amounts, bool(approved), per, refills_at, refills_at - now if per else 0.0)
-    return budget, None if left_end is None else _Left(left_end, *map(Decimal, left))
+    return budget, None if left_end is None else _LastWindow(left_end, *map(Decimal, left))
 
 
 def _windows_passed(budget: SharedBudget) -> int:
@@ -190,7 +190,7 @@ def _windows_passed(budget: SharedBudget) -> int:
 
 
 @exactly
-def _turned(stored: SharedBudget, left: _Left | None) -> tuple[SharedBudget, _Left]:
+def _turned(stored: SharedBudget, left: _LastWindow | None) -> tuple[SharedBudget, _LastWindow]:
     """The budget in the clock's window, and what to keep of the window that it leaves.
 
     A clock that jumps ahead looks like time passing, until it comes back. `left` is how that is undone.
@@ -199,7 +199,7 @@ def _turned(stored: SharedBudget, left: _Left | None) -> tuple[SharedBudget, _Le
     assert stored.per and stored.refills_at
     shift = _windows_passed(stored) * stored.per
     budget = replace(stored, refills_at=stored.refills_at + shift, refills_in=stored.refills_in + shift)
-    leaving = _Left(stored.refills_at, stored.spent, stored.uncertain)
+    leaving = _LastWindow(stored.refills_at, stored.spent, stored.uncertain)
 
     if left and abs(left.end - (stored.refills_at + shift)) < stored.per / 2:
         # The clock is back in the window that the budget left.
@@ -207,7 +207,7 @@ def _turned(stored: SharedBudget, left: _Left | None) -> tuple[SharedBudget, _Le
         spent, uncertain = stored.spent + sign * left.spent, stored.uncertain + sign * left.uncertain
         return replace(budget, spent=spent, uncertain=uncertain), left._replace(end=leaving.end)
     if shift < 0:  # going back refills nothing
-        return budget, _Left(leaving.end, ZERO, ZERO)
+        return budget, _LastWindow(leaving.end, ZERO, ZERO)
     excess = ZERO
     if left and left.end > stored.refills_at + stored.per / 2:
         # The clock once jumped ahead and came back. What that let past the cap is carried over.

@@ -19,7 +19,7 @@ from loopwarden.journal.events import KINDS, Answered, Entry, Reconfigured, Star
 from loopwarden.journal.inbox import Inbox, check_said
 from loopwarden.journal.leases import Leases, Request
 from loopwarden.journal.ledger import Ledger, check_raise
-from loopwarden.journal.listing import RunInfo as RunInfo
+from loopwarden.journal.listing import RunInfo
 from loopwarden.journal.memory import Memories
 from loopwarden.journal.spec import OWN_PROGRAM, RunSpec
 from loopwarden.journal.state import Fold, RunState

@@ -42,7 +42,9 @@ def callback_machine(
     parts = {
         "bind": staticmethod(bind),
         "budgets": strategies.amounts("0.01", 10) if budgets is None else budgets,
-        "promises": [Callback(each, 2) for each in ([invariants] if callable(invariants) else invariants)],
+        "user_invariants": [
+            Callback(each, 2) for each in ([invariants] if callable(invariants) else invariants)
+        ],
         "max_steps": steps,
     }
     return type("Callbacks", (machine.CallbackMachine,), parts)

@@ -54,8 +54,7 @@ class _Journal(Sqlite):
 class CallbackMachine(RuleBasedStateMachine):
     bind: ClassVar[Callable[[Controller], object]]
     budgets: ClassVar[st.SearchStrategy[Decimal]]
-    promises: ClassVar[list[Callback]]
-    """The user's invariants."""
+    user_invariants: ClassVar[list[Callback]]
     max_steps: ClassVar[int]
 
     @initialize(data=st.data(), on_escalate=st.sampled_from(["ask", "continue", "stop"]))
@@ -106,7 +105,7 @@ class CallbackMachine(RuleBasedStateMachine):
         for entry in self.store.events(_RUN, after=self.checked):
             self.checked = entry.seq
             self._check(entry.event)
-        self._check_promises()
+        self._check_invariants()
         if self.faults:
             raise self.faults[0]
 
@@ -127,19 +126,19 @@ class CallbackMachine(RuleBasedStateMachine):
                 controller.cancel()
 
         controller.on_event(bound_it)
-        if self.promises:
-            controller.on_phase_change(self._check_promises)
+        if self.user_invariants:
+            controller.on_phase_change(self._check_invariants)
         controller.on_error(self._failed)
         self.bound = type(self).bind(controller)
 
-    def _check_promises(self) -> None:
-        for promise in () if self.journal.down else self.promises:
+    def _check_invariants(self) -> None:
+        for given in () if self.journal.down else self.user_invariants:
             try:
-                held = promise.call_sync(self.controller, self.bound)
+                held = given.call_sync(self.controller, self.bound)
             except Exception as error:
                 self.faults.append(error)
             else:
-                name = getattr(promise.function, "__name__", "")
+                name = getattr(given.function, "__name__", "")
                 self._expect(held is None or bool(held), f"the invariant {name} does not hold")
 
     def _failed(self, state: State, error: BaseException) -> None:

@@ -12,7 +12,7 @@ from langchain_core.messages import BaseMessage, ToolMessage
 
 from loopwarden.agent.conversation import FOLD, Conversation
 from loopwarden.agent.guarding import Guarding
-from loopwarden.agent.partial import partial_content
+from loopwarden.agent.partial_result import partial_content
 from loopwarden.concurrency import invoke_sync
 from loopwarden.controller import Controller, Interrupt, Stop, Wait
 from loopwarden.controller.model_call import ModelCall

@@ -64,11 +64,11 @@ class GuardMiddleware(AgentMiddleware[GuardedState]):
         guards: Iterable[GuardMaker] = (),
         home: Home | None = None,
     ) -> None:
-        self._meter = budget if isinstance(budget, BudgetEnforcer) else None
+        self._enforcer = budget if isinstance(budget, BudgetEnforcer) else None
         given = dict(zip(_LIMITS, (max_steps, max_tokens, max_tool_calls, timeout), strict=True))
         self._settings = Settings().updated(
             {
-                "budget": None if self._meter else budget,
+                "budget": None if self._enforcer else budget,
                 "shared_budget": shared_budget,
                 "max_output_tokens": max_output_tokens,
                 "cooldown": cooldown,
@@ -91,13 +91,13 @@ class GuardMiddleware(AgentMiddleware[GuardedState]):
 
     @hook_config(can_jump_to=["end"])
     def before_model(self, state: GuardedState, runtime: Any) -> Update:
-        return _do(self._review, state)
+        return _with_rests(self._review, state)
 
     def wrap_model_call(
         self, request: ModelRequest, handler: Callable[[ModelRequest], ModelResponse]
     ) -> ModelResponse | AIMessage:
         run = self._run(request.state)
-        if (call := _do(run.reserve, request)) is None:
+        if (call := _with_rests(run.reserve, request)) is None:
             return _notice(run)
         try:
             response = handler(call.request)
@@ -108,53 +108,53 @@ class GuardMiddleware(AgentMiddleware[GuardedState]):
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:
         run = self._run(request.state)
-        if not _do(run.tool_begins, request.tool_call["id"]):
+        if not _with_rests(run.tool_begins, request.tool_call["id"]):
             return _not_run(request)
         try:
             return _recorded(run, handler(request))
         except BaseException as error:
-            _left(run, request, error)
+            _park_after(run, request, error)
             raise
 
     def after_agent(self, state: GuardedState, runtime: Any) -> Update:
-        return _do(self._finish, state)
+        return _with_rests(self._finish, state)
 
     # LangChain needs each hook twice. These do the blocking parts on a thread.
 
     async def abefore_agent(self, state: GuardedState, runtime: Any) -> Update:
-        return await _ado(self.before_agent, state, runtime)
+        return await _on_thread(self.before_agent, state, runtime)
 
     @hook_config(can_jump_to=["end"])
     async def abefore_model(self, state: GuardedState, runtime: Any) -> Update:
-        return await _ado(self._review, state)
+        return await _on_thread(self._review, state)
 
     async def awrap_model_call(
         self, request: ModelRequest, handler: Callable[[ModelRequest], Awaitable[ModelResponse]]
     ) -> ModelResponse | AIMessage:
-        run = await _ado(self._run, request.state)
-        if (call := await _ado(run.reserve, request, late=partial(_unsent, run))) is None:
+        run = await _on_thread(self._run, request.state)
+        if (call := await _on_thread(run.reserve, request, late=partial(_unsent, run))) is None:
             return _notice(run)
         try:
             response = await handler(call.request)
         except BaseException as error:
-            await _ado(run.failed, call, error)
+            await _on_thread(run.failed, call, error)
             raise
-        return await _ado(_settled, run, call, response)
+        return await _on_thread(_settled, run, call, response)
 
     async def awrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]]
     ) -> Any:
-        run = await _ado(self._run, request.state)
-        if not await _ado(run.tool_begins, request.tool_call["id"]):
+        run = await _on_thread(self._run, request.state)
+        if not await _on_thread(run.tool_begins, request.tool_call["id"]):
             return _not_run(request)
         try:
-            return await _ado(_recorded, run, await handler(request))
+            return await _on_thread(_recorded, run, await handler(request))
         except BaseException as error:
-            await _ado(_left, run, request, error)
+            await _on_thread(_park_after, run, request, error)
             raise
 
     async def aafter_agent(self, state: GuardedState, runtime: Any) -> Update:
-        return await _ado(self._finish, state)
+        return await _on_thread(self._finish, state)
 
     def _review(self, state: GuardedState) -> Update:
         run = self._run(state)
@@ -179,14 +179,14 @@ class GuardMiddleware(AgentMiddleware[GuardedState]):
                 old = self._store.run(run_id).result
                 left = None if old.budget is None else MONEY.subtract(old.budget, old.cost)
                 run = self._runs[run_id] = self._new_run(state, left, continues=run_id)
-                if left is not None and left <= 0 and not self._meter:
+                if left is not None and left <= 0 and not self._enforcer:
                     run.controller.interrupt(Stop(Reason.BUDGET, f"run {run_id} spent the whole budget"))
             return self._runs[run_id]
 
     def _new_run(self, state: GuardedState, budget: Any, continues: str | None = None) -> Invocation:
         asked = (each for each in reversed(state["messages"]) if isinstance(each, HumanMessage))
         controller = Controller(
-            self._meter or budget,
+            self._enforcer or budget,
             home=self._store,
             goal=next((values.visible(each).text for each in asked), ""),
             on_escalate="continue",  # a graph cannot be parked from here, so it spends up to the cap
@@ -208,7 +208,7 @@ class GuardMiddleware(AgentMiddleware[GuardedState]):
             oldest.controller.cancel("its invocation never came back")
 
 
-def _do(function: Callable[..., T], *arguments: Any) -> T:
+def _with_rests(function: Callable[..., T], *arguments: Any) -> T:
     while True:
         try:
             return function(*arguments)
@@ -216,7 +216,9 @@ def _do(function: Callable[..., T], *arguments: Any) -> T:
             time.sleep(rest.seconds)
 
 
-async def _ado(function: Callable[..., T], *arguments: Any, late: Callable[[T], object] | None = None) -> T:
+async def _on_thread(
+    function: Callable[..., T], *arguments: Any, late: Callable[[T], object] | None = None
+) -> T:
     while True:
         try:
             return await offload(partial(function, *arguments), grace=None, late=late)
@@ -240,7 +242,7 @@ def _recorded(run: Invocation, answer: T) -> T:
     return answer
 
 
-def _left(run: Invocation, request: ToolCallRequest, error: BaseException) -> None:
+def _park_after(run: Invocation, request: ToolCallRequest, error: BaseException) -> None:
     run.park(Reason.PAUSED, f"{request.tool_call['name']} raised {type(error).__name__}")
 
 
