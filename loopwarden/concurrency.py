@@ -188,6 +188,12 @@ def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
             raise
 
 
+def cancels_this_task(error: BaseException) -> bool:
+    """Whether it is a cancel of the running task, and not one that a user's function has merely raised."""
+    task = asyncio.current_task()
+    return isinstance(error, asyncio.CancelledError) and bool(task and task.cancelling())
+
+
 def has_loop_to_itself() -> bool:
     """Whether `run_sync` made the running loop, so that blocking it holds up no other run."""
     return _OWN_LOOP.get(None) is asyncio.get_running_loop()

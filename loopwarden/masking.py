@@ -9,6 +9,8 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
+from loopwarden.errors import UsageError
+
 T = TypeVar("T")
 
 MASK = "[hidden]"
@@ -31,6 +33,14 @@ def keys_in(variables: Iterable[str]) -> list[str]:
     """The secrets that these environment variables hold."""
     values = (os.environ.get(name, "").strip() for name in variables)
     return [value for value in values if len(value) >= SHORTEST_KEY]
+
+
+def with_variables(text: str, who: str) -> str:
+    """`text` with each `${NAME}` read from the environment. An error says `who` needs it."""
+    try:
+        return VARIABLE.sub(lambda match: os.environ[match[1]], text)
+    except KeyError as error:
+        raise UsageError(f"{who} needs the variable {error.args[0]}") from None
 
 
 def blanked(value: T, secrets: Sequence[str], mask: str = "[API key]", inside: tuple[int, ...] = ()) -> T:

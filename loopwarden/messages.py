@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -18,6 +19,11 @@ FINISHES: dict[Finish, str] = {
     "markup": "had a tool call written out as text, where a real call was needed",
 }
 """What was wrong with a reply that is no answer, in words for the model."""
+
+
+def safe_name(name: str, fill: str = "_") -> str:
+    """`name` with `fill` in place of each character that providers refuse in a tool's name."""
+    return re.sub(r"[^A-Za-z0-9_-]", fill, name)
 
 
 @dataclass(frozen=True, slots=True)

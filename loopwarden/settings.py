@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from decimal import Decimal
 from enum import StrEnum
@@ -41,6 +41,10 @@ class Option(NamedTuple):
     group: Group
 
 
+def _listed(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else [value]
+
+
 def _text(value: Any, what: str) -> str:
     if not isinstance(value, str | os.PathLike) or not str(value).strip() or "\0" in str(value):
         raise UsageError(f"{what} must be some text, not {value!r:.60}")
@@ -48,12 +52,12 @@ def _text(value: Any, what: str) -> str:
 
 
 def _texts(value: Any, what: str) -> tuple[str, ...]:
-    return tuple(_text(item, what) for item in (value if isinstance(value, list | tuple) else [value]))
+    return tuple(_text(item, what) for item in _listed(value))
 
 
 def _variables(value: Any, what: str) -> tuple[str, ...]:
     """The message quotes nothing, since a mistake such as NAME=value may hold a secret."""
-    names = value if isinstance(value, list | tuple) else [value]
+    names = _listed(value)
     if not all(isinstance(name, str) and re.fullmatch(r"(?!\d)\w+", name, re.ASCII) for name in names):
         raise UsageError(f"{what} takes a variable's name alone; set its value in your shell or in .env")
     return tuple(names)
@@ -65,7 +69,7 @@ def _paths(value: Any, what: str) -> tuple[str, ...]:
 
 
 def _ports(value: Any, what: str) -> tuple[int, ...]:
-    ports = [str(port).strip() for port in (value if isinstance(value, list | tuple) else [value])]
+    ports = [str(port).strip() for port in _listed(value)]
     for port in ports:
         if not (re.fullmatch(r"[0-9]{4,5}", port) and 1024 <= int(port) <= 65535):
             raise UsageError(f"{what} takes a port from 1024 to 65535, not {port!r:.60}")
@@ -116,7 +120,7 @@ def _models(value: Any, what: str) -> tuple[str, ...]:
 
 def _urls(value: Any, what: str) -> tuple[str, ...]:
     """The message quotes nothing, since a URL may hold a secret."""
-    urls = value if isinstance(value, list | tuple) else [value]
+    urls = _listed(value)
     if not all(isinstance(url, str) and url.isprintable() and url.strip() for url in urls):
         raise UsageError(f"{what} takes an Apprise URL, such as ntfy://TOPIC")
     return tuple(url.strip() for url in urls)
@@ -142,16 +146,13 @@ def _gain(value: Any, what: str) -> str:
     return f"{exact(text.removesuffix('%'), what):f}" + "%" * text.endswith("%")
 
 
-def _repeats(value: Any, what: str) -> int:
-    if not 1 <= (number := count(value, what)) <= 100:
-        raise UsageError(f"{what} must be from 1 to 100, not {value}")
-    return number
+def _count_up_to(most: int) -> Parser:
+    def parse(value: Any, what: str) -> int:
+        if not 1 <= (number := count(value, what)) <= most:
+            raise UsageError(f"{what} must be from 1 to {most}, not {value}")
+        return number
 
-
-def _jobs(value: Any, what: str) -> int:
-    if not 1 <= (number := count(value, what)) <= 64:
-        raise UsageError(f"{what} must be from 1 to 64, not {value}")
-    return number
+    return parse
 
 
 def _group(group: Group) -> Callable[[Any, Parser, str, str], Any]:
@@ -266,7 +267,7 @@ class Settings:
         (), _variables, "NAME", "Give commands this variable, even if it is a secret or comes from .env.")
     gpu: bool = _of_workspace(False, _switch, "", "Let sandboxed commands use this machine's GPUs.")
     repeats: int | None = _of_workspace(
-        None, _repeats, "N",
+        None, _count_up_to(100), "N",
         "Confirm a gain with this many pairs of measurements. With 1, a single score is trusted.")
     min_gain: str | None = _of_workspace(
         None, _gain, "X", "The least gain worth keeping, in the score's units or as a percentage.")
@@ -278,7 +279,7 @@ class Settings:
         None, _text, "NAME", "Leave the folder alone, and deliver the work as commits on this new branch.")
     tasks: str | None = _of_workspace(
         None, _text, "FILE", "Work through the open boxes of this Markdown list, each as a run of its own.")
-    jobs: int = _of_workspace(1, _jobs, "N", "Work on this many of the list's tasks at once.")
+    jobs: int = _of_workspace(1, _count_up_to(64), "N", "Work on this many of the list's tasks at once.")
     allow_port: tuple[int, ...] = _of_workspace(
         (), _ports, "N", "Let sandboxed commands reach the service on this port of localhost.")
     read: tuple[str, ...] = _of_workspace(

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from loopwarden.errors import UsageError
+
 _SURROGATES = re.compile("[\ud800-\udfff]")
 # Control codes other than tab and newline, and the overrides that reorder what a reader sees.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -36,6 +38,11 @@ def brief(text: str, limit: int = 80) -> str:
     """One printable line of at most `limit` characters."""
     line = printable(" ".join(text[: limit * 8].split()))
     return line if len(line) <= limit else line[: limit - 1] + "…"
+
+
+def check_length(text: str, what: str, limit: int) -> None:
+    if len(text) > limit:
+        raise UsageError(f"{what} has {len(text):,} characters, and the limit is {limit:,}")
 
 
 def counted(number: int, noun: str) -> str:

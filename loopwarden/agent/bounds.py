@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
+from loopwarden.journal.values import LIMIT_NAMES
 from loopwarden.models import Model
 from loopwarden.settings import Settings
 
@@ -23,7 +24,7 @@ def is_free(model: Model) -> bool:
 
 def limits(settings: Settings, *, paid: bool, defaults: Mapping[str, int] = DEFAULT_LIMITS) -> dict[str, Any]:
     """The Controller's limits: those named, or the defaults if nothing else could end the run."""
-    named = {name: getattr(settings, name) for name in (*DEFAULT_LIMITS, "timeout")}
+    named = {name: getattr(settings, name) for name in LIMIT_NAMES}
     other_budget = settings.budget is not None and not isinstance(settings.budget, Decimal)
     if not (any(named.values()) or other_budget or (in_dollars(settings) and paid)):
         return dict(defaults)

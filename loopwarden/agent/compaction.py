@@ -12,13 +12,14 @@ from typing import NamedTuple
 from loopwarden.agent.conversation import Conversation
 from loopwarden.agent.planner import Overflow, Planner
 from loopwarden.agent.summary import SUMMARY_TOKENS, summarise, transcript
-from loopwarden.amounts import exactly
+from loopwarden.amounts import MONEY
 from loopwarden.budget import Unit
 from loopwarden.controller import Context, Stop
 from loopwarden.controller.model_call import WHOLE_REPLY
 from loopwarden.journal import Reason
 from loopwarden.journal import events as ev
 from loopwarden.messages import Message
+from loopwarden.models import Rates
 from loopwarden.models.token_bounds import IMAGE, message_size
 from loopwarden.text import cut
 
@@ -44,30 +45,23 @@ async def compact_if_costly(ctx: Context, conversation: Conversation, planner: P
         return
     tokens = planner.input_estimate()
     long = tokens >= _LONG_TOKENS and conversation.replies >= _LONG_CALLS
-    if not (long or _may_run_out(ctx, planner, bound)) or not (
-        costs := _Costs.of(ctx, conversation, planner)
-    ):
+    dollars_left = ctx.lowlevel.headroom(Unit.USD)
+    if (dollars_left is None and not long) or not (costs := _Costs.of(planner, dollars_left)):
         return
+    reply = costs.output(WHOLE_REPLY)
+    running_out = costs.left < 2 * (bound + reply)
     # A summary costs about as much as one more request. Compact once twice that has gone on input.
-    wasteful = costs.input_so_far >= 2 * (tokens + costs.summary)
-    running_out = costs.left < 2 * (bound + costs.reply)
-    if not (running_out or (long and wasteful)):
+    wasteful = long and costs.input_so_far(conversation) >= 2 * (tokens + costs.output(SUMMARY_TOKENS))
+    if not (running_out or wasteful):
         return
     unread = _unread(conversation, planner)
     # A rewritten conversation is held by its bytes until the provider has counted it.
     _, kept_size = _tail(conversation, _tail_room(conversation, costs.left, unread))
-    next_hold = planner.frame_size + message_size(conversation.opening("")) + kept_size + costs.reply
-    if (spare := costs.left - next_hold - costs.summary) >= next_hold:
+    next_hold = planner.frame_size + message_size(conversation.opening("")) + kept_size + reply
+    if (spare := costs.left - next_hold - costs.output(SUMMARY_TOKENS)) >= next_hold:
         half = (planner.frame_size + conversation.size) // 2
         share = min(1, 0.75 * spare / bound)  # what the money can surely pay to summarise
         await _compact(ctx, conversation, planner, half // 2, unread, share)
-
-
-def _may_run_out(ctx: Context, planner: Planner, bound: int) -> bool:
-    """A quick look, which spares most steps the exact sums."""
-    if (left := ctx.lowlevel.headroom(Unit.USD)) is None or not (rates := planner.rates()):
-        return False
-    return float(left) < 3 * (bound * float(rates.input) + WHOLE_REPLY * float(rates.output))
 
 
 async def compact_after_overflow(
@@ -85,28 +79,28 @@ class _Costs(NamedTuple):
     """Sums of money, each as the number of uncached input tokens that it would buy."""
 
     left: float
-    reply: int
-    summary: int
-    """Its output alone."""
-    input_so_far: int
+    rates: Rates
+    output_cap: int
 
     @staticmethod
-    @exactly
-    def of(ctx: Context, conversation: Conversation, planner: Planner) -> _Costs | None:
+    def of(planner: Planner, dollars_left: Decimal | None) -> _Costs | None:
         """None if input is free, or has no price."""
         if not (rates := planner.rates()) or not rates.input:
             return None
+        left = math.inf if dollars_left is None else _tokens_for(dollars_left, rates)
+        return _Costs(left, rates, planner.output_cap)
 
-        def tokens(dollars: Decimal) -> int:
-            return int(dollars // rates.input)
+    def output(self, tokens: int) -> int:
+        """Of a reply of this length, or of the longest that is allowed."""
+        return _tokens_for(MONEY.multiply(self.rates.output, min(tokens, self.output_cap)), self.rates)
 
-        left, most = ctx.lowlevel.headroom(Unit.USD), planner.output_cap
-        return _Costs(
-            math.inf if left is None else tokens(left),
-            tokens(rates.output * min(WHOLE_REPLY, most)),
-            tokens(rates.output * min(SUMMARY_TOKENS, most)),
-            tokens(conversation.cost - rates.output * conversation.output_tokens),
-        )
+    def input_so_far(self, conversation: Conversation) -> int:
+        on_output = MONEY.multiply(self.rates.output, conversation.output_tokens)
+        return _tokens_for(MONEY.subtract(conversation.cost, on_output), self.rates)
+
+
+def _tokens_for(dollars: Decimal, rates: Rates) -> int:
+    return int(MONEY.divide_int(dollars, rates.input))
 
 
 async def _compact(
@@ -116,7 +110,7 @@ async def _compact(
 
     At least its last `keep` bytes stay. The summariser is shown up to `share` of the rest.
     """
-    costs = _Costs.of(ctx, conversation, planner)
+    costs = _Costs.of(planner, ctx.lowlevel.headroom(Unit.USD))
     left = costs.left if costs else math.inf
     kept, kept_size = _tail(conversation, _tail_room(conversation, left, keep))
     room = conversation.size - kept_size - message_size(conversation.opening(""))

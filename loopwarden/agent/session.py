@@ -37,7 +37,7 @@ from loopwarden.journal import events as ev
 from loopwarden.journal.spec import OWN_PROGRAM, Need, NeedKind
 from loopwarden.models import Model
 from loopwarden.settings import CHANGEABLE, Settings
-from loopwarden.text import encodable
+from loopwarden.text import check_length, encodable
 from loopwarden.tools import Tool
 
 SYSTEM = (
@@ -342,6 +342,5 @@ def _working_folder() -> str | None:
 def _checked(text: str, what: str) -> str:
     if not isinstance(text, str) or not text.strip():
         raise UsageError(f"{what} is empty")
-    if len(text) > LONGEST_GOAL:
-        raise UsageError(f"{what} has {len(text):,} characters, and the limit is {LONGEST_GOAL:,}")
+    check_length(text, what, LONGEST_GOAL)
     return encodable(text)

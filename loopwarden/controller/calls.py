@@ -8,7 +8,6 @@ import contextlib
 import copy
 import inspect
 import json
-import re
 from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -29,7 +28,7 @@ from loopwarden.controller.tool_run import ToolRun
 from loopwarden.errors import UsageError
 from loopwarden.journal import Reason
 from loopwarden.journal import events as ev
-from loopwarden.messages import FINISHES, Message, ToolCall
+from loopwarden.messages import FINISHES, Message, ToolCall, safe_name
 from loopwarden.models import HttpModel, Model, OutputError, Request
 from loopwarden.models.base import output_cap
 from loopwarden.models.http import variant_of
@@ -60,9 +59,9 @@ async def call_model(
         raise UsageError("max_output_tokens must be at least 1")
     read, schema = str, None
     if output not in (None, str):
-        from loopwarden.controller.outputs import Output  # pydantic is slow to import
+        from loopwarden.controller.outputs import output_for  # pydantic is slow to import
 
-        wanted = Output.of(output)
+        wanted = output_for(output)
         read, schema = wanted.read, wanted.schema  # type: ignore[assignment]
         prompt = replace(prompt, system=f"{prompt.system}\n\n{wanted.instructions}".strip())
     key = run.scope.key(model.name, prompt.system, prompt.identity, most, variant_of(model))
@@ -221,4 +220,4 @@ def _declared(function: Callable[..., Any]) -> Tool:
     name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
     if inspect.isbuiltin(builtin := function):  # such as time.time, which has no signature to read
         function = lambda **arguments: builtin(**arguments)  # noqa: E731
-    return tool(function, name=re.sub(r"[^A-Za-z0-9_-]", "", name)[:64] or "tool")
+    return tool(function, name=safe_name(name, fill="")[:64] or "tool")

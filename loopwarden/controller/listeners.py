@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from loopwarden.concurrency import Callback
+from loopwarden.concurrency import Callback, cancels_this_task
 from loopwarden.controller.interrupts import Interrupt
 from loopwarden.errors import StoreError
 from loopwarden.log import log_listener_failure
@@ -91,7 +91,6 @@ async def _tell(listener: Callback, *message: Any) -> None:
         async with asyncio.timeout(PATIENCE):
             await listener(*message)
     except (Exception, SystemExit, Interrupt, asyncio.CancelledError) as error:
-        task = asyncio.current_task()
-        if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+        if cancels_this_task(error):
             raise
         log_listener_failure(listener.function, error)

@@ -20,7 +20,7 @@ from loopwarden.errors import UsageError, require
 from loopwarden.journal import Reason, Result
 from loopwarden.journal.spec import RunSpec
 from loopwarden.log import log
-from loopwarden.masking import MASK, VARIABLE, scheme_only
+from loopwarden.masking import MASK, scheme_only, with_variables
 from loopwarden.report.summary import home_flag, next_commands, outcome, totals
 from loopwarden.text import brief
 
@@ -54,8 +54,7 @@ class Notifier:
     def is_news(self, result: Result) -> bool:
         """Whether a run that has parked or ended calls for a message. It says so only once."""
         told, self.told = self.told, (result.stop_reason, result.steps)
-        goes_on = result.resume_at is not None and result.stop_reason is not Reason.STORE_FAILED
-        return told != self.told and not goes_on and result.stop_reason not in _QUIET
+        return told != self.told and not _goes_on(result) and result.stop_reason not in _QUIET
 
     def send(self, result: Result) -> None:
         """It blocks, and never raises."""
@@ -71,10 +70,7 @@ class Notifier:
 
     def _add(self, url: str) -> None:
         apprise = require("apprise", "notify")
-        try:
-            filled = VARIABLE.sub(lambda match: os.environ[match[1]], url)
-        except KeyError as error:
-            raise UsageError(f"notify needs the variable {error.args[0]}") from None
+        filled = with_variables(url, "notify")
         self._recorder.hide(filled)
         self._services = self._services or apprise.Apprise()
         if not self._services.add(filled):
@@ -83,7 +79,7 @@ class Notifier:
             )
 
     def _data(self, result: Result) -> dict[str, Any]:
-        waiting = result.resume_at is not None and result.stop_reason is not Reason.STORE_FAILED
+        waiting = _goes_on(result)
         event = "ended" if result.state.terminal else "waiting" if waiting else "needs_person"
         status = f"is waiting ({result.stop_reason})" if waiting else outcome(result)
         goal, commands = brief(self._recorder.fold.goal, 200), self._commands(result, waiting)
@@ -125,6 +121,11 @@ class Notifier:
                 return f"it was stopped after {PATIENCE:g}s"
             printed.seek(max(0, printed.seek(0, os.SEEK_END) - 300))
             return f"it exited with {status}: {printed.read().decode(errors='replace')}" if status else ""
+
+
+def _goes_on(result: Result) -> bool:
+    """Whether the run is in a wait that ends by itself."""
+    return result.resume_at is not None and result.stop_reason is not Reason.STORE_FAILED
 
 
 def command_files(command: str | None, folder: str | None) -> list[Path]:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 import re
-from functools import lru_cache
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError, create_model
 
+from loopwarden.controller.return_types import cached_by_type
 from loopwarden.errors import UsageError
 
 # The JSON's own strings may hold fences, so they are passed over whole.
@@ -31,13 +31,6 @@ class Output:
             ) from None
         self.instructions = f"Reply with only JSON that fits this JSON Schema:\n{json.dumps(self.schema)}"
 
-    @classmethod
-    def of(cls, kind: Any) -> Output:
-        try:
-            return _cached(kind)
-        except TypeError:  # a type whose annotations cannot be hashed
-            return cls(kind)
-
     def read(self, text: str) -> Any:
         """The value, or a ValueError whose message tells the model what to mend."""
         if not text.lstrip().startswith(("{", "[", '"')) and (fenced := _FENCED.search(text)):
@@ -53,4 +46,4 @@ class Output:
             raise ValueError("; ".join(problems)[:1000]) from None
 
 
-_cached = lru_cache(maxsize=128, typed=True)(Output)
+output_for = cached_by_type(Output)

@@ -9,7 +9,7 @@ from typing import Any, TypedDict
 from loopwarden.errors import UsageError
 from loopwarden.images import Image, ImageSource
 from loopwarden.messages import Message
-from loopwarden.text import brief, encodable
+from loopwarden.text import brief, check_length, encodable
 
 LONGEST_PROMPT = 10_000_000
 MOST_IMAGES = 100
@@ -99,8 +99,7 @@ def _read(message: object, what: str) -> tuple[Any, str, tuple[Image, ...]]:
 def _text(value: object, what: str, other: str = "") -> str:
     if not isinstance(value, str):
         raise UsageError(f"{what} must be text{other}, not {brief(repr(value))}")
-    if len(value) > LONGEST_PROMPT:
-        raise UsageError(f"{what} has {len(value):,} characters, and the limit is {LONGEST_PROMPT:,}")
+    check_length(value, what, LONGEST_PROMPT)
     return encodable(value)
 
 

@@ -19,8 +19,7 @@ from loopwarden.journal import events as ev
 from loopwarden.journal.codec import plain
 from loopwarden.journal.state import RunState
 from loopwarden.journal.store import RUN_FOLD
-
-_LIMITS = ("max_steps", "max_tokens", "max_tool_calls", "timeout")
+from loopwarden.journal.values import LIMIT_NAMES
 
 
 def acquire(run: Run) -> Interrupt | None:
@@ -140,7 +139,7 @@ def _tightened(run: Run) -> Policy:
     """
     given, stored = run.started.policy, run.fold.policy
     changes: dict[str, Any] = {
-        name: limit for name in _LIMITS if _is_below(limit := getattr(given, name), getattr(stored, name))
+        name: limit for name in LIMIT_NAMES if _is_below(limit := getattr(given, name), getattr(stored, name))
     }
     if given.cap and not (run.accounts.link and run.accounts.link.given):  # an enforcer is a cap beside it
         if given.unit is not stored.unit:

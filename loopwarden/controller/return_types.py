@@ -7,11 +7,13 @@ import json
 import logging
 from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import Any, get_type_hints
+from typing import Any, TypeVar, get_type_hints
 
 from loopwarden.errors import UsageError
 from loopwarden.journal.codec import plain
 from loopwarden.log import log
+
+T = TypeVar("T")
 
 
 def restored(data: Any, function: Callable[..., Any], *, strict: bool) -> Any:
@@ -54,17 +56,23 @@ def _validated(value: Any, function: Callable[..., Any]) -> Any:
     if value is None or "return" not in getattr(function, "__annotations__", {}):
         return value
     kind, text = _return_type(function), json.dumps(plain(value, money=str))
-    return _adapter_for(kind).validate_json(text, by_name=True)
+    return _adapter(kind).validate_json(text, by_name=True)
 
 
-def _adapter_for(kind: Any) -> Any:
-    try:
-        return _adapter(kind)
-    except TypeError:  # a type whose annotations cannot be hashed
-        return _adapter.__wrapped__(kind)
+def cached_by_type(make: Callable[[Any], T]) -> Callable[[Any], T]:
+    """Pydantic is slow to prepare a type, so keep what `make` gives for each."""
+    cached = lru_cache(maxsize=128, typed=True)(make)
+
+    def get(kind: Any) -> T:
+        try:
+            return cached(kind)
+        except TypeError:  # a type whose annotations cannot be hashed
+            return make(kind)
+
+    return get
 
 
-@lru_cache(maxsize=128, typed=True)
+@cached_by_type
 def _adapter(kind: Any) -> Any:
     from pydantic import TypeAdapter
 

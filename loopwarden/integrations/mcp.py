@@ -8,7 +8,6 @@ import itertools
 import json
 import logging
 import os
-import re
 from collections.abc import AsyncIterator, Container
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
@@ -20,6 +19,7 @@ from loopwarden.images import Image
 from loopwarden.integrations.mcp_address import ServerAddress
 from loopwarden.journal.spec import NeedKind
 from loopwarden.log import log
+from loopwarden.messages import safe_name
 from loopwarden.tools import Effect, Tool, ToolError
 
 if TYPE_CHECKING:
@@ -97,7 +97,7 @@ class MCP:
 
 def _free_name(name: str, server: str, taken: Container[str]) -> str:
     """A name that providers accept. One that is taken gets the server's before it, and then a number."""
-    name, longer = (re.sub(r"[^A-Za-z0-9_-]", "_", each) for each in (name, f"{server[:20] or 'mcp'}_{name}"))
+    name, longer = (safe_name(each) for each in (name, f"{server[:20] or 'mcp'}_{name}"))
     numbered = (f"{longer[:58]}_{number}" for number in itertools.count(2))
     return next(each for each in itertools.chain([name[:64], longer[:64]], numbered) if each not in taken)
 

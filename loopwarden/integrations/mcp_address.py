@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from loopwarden.errors import UsageError
-from loopwarden.masking import MASK, VARIABLE, joined, masked, secrets_in
+from loopwarden.masking import MASK, VARIABLE, joined, masked, secrets_in, with_variables
 
 _SCRIPT = re.compile(r"|\.(py[cz]?|[cm]?[jt]s|(ba)?sh|rb|pl|php|lua|go|jar|dll|wasm|r)", re.IGNORECASE)
 
@@ -81,10 +81,7 @@ class ServerAddress:
         return [*found, *tokens, *(os.environ.get(name, "") for name in VARIABLE.findall(line))]
 
     def _fill(self, word: str) -> str:
-        try:
-            return VARIABLE.sub(lambda match: os.environ[match[1]], os.path.expanduser(word))
-        except KeyError as error:
-            raise UsageError(f"the MCP server {self} needs the variable {error.args[0]}") from None
+        return with_variables(os.path.expanduser(word), f"the MCP server {self}")
 
 
 def anchored(line: str, folder: Path) -> str:

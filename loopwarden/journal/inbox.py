@@ -5,7 +5,7 @@ from __future__ import annotations
 from loopwarden.errors import UsageError
 from loopwarden.journal.database import Database, Transaction
 from loopwarden.journal.events import Entry, Said
-from loopwarden.text import storable
+from loopwarden.text import check_length, storable
 
 LONGEST_SAID = 10_000
 
@@ -13,8 +13,7 @@ LONGEST_SAID = 10_000
 def check_said(text: str) -> str:
     if not isinstance(text, str) or not text.strip():
         raise UsageError("there is nothing to say; give some text")
-    if len(text) > LONGEST_SAID:
-        raise UsageError(f"the text has {len(text):,} characters, and the limit is {LONGEST_SAID:,}")
+    check_length(text, "the text", LONGEST_SAID)
     return storable(text)
 
 

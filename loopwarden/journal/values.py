@@ -14,6 +14,8 @@ from loopwarden.journal.codec import plain
 from loopwarden.text import counted
 
 OnEscalate = Literal["ask", "continue", "stop"]
+LIMIT_NAMES = ("max_steps", "max_tokens", "max_tool_calls", "timeout")
+"""The bounds beside the budget. A policy, the settings and a Controller all call them this."""
 
 
 class Reason(StrEnum):

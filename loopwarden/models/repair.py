@@ -8,7 +8,7 @@ import secrets
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from loopwarden.messages import ToolCall
+from loopwarden.messages import ToolCall, safe_name
 from loopwarden.models.base import Request
 from loopwarden.models.formats.wire import clean
 from loopwarden.text import brief
@@ -53,7 +53,7 @@ def _name(written: Any, offered: Collection[str]) -> str:
     if len(matches) == 1:
         return matches[0]
     # Providers refuse a history with any other characters in a name. The result must still be unknown.
-    safe = re.sub(r"[^A-Za-z0-9_-]", "_", name[:56]) or "unnamed"
+    safe = safe_name(name[:56]) or "unnamed"
     return f"{safe}_unknown" if safe in offered else safe
 
 

@@ -12,7 +12,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from loopwarden.amounts import show_seconds
-from loopwarden.concurrency import StillRunning, offload
+from loopwarden.concurrency import StillRunning, cancels_this_task, offload
 from loopwarden.errors import StoreError
 from loopwarden.images import Image
 from loopwarden.journal.codec import plain
@@ -80,8 +80,7 @@ async def call_tool(
     except (StoreError, ToolError):
         raise
     except (Exception, SystemExit, asyncio.CancelledError) as error:
-        task = asyncio.current_task()
-        if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+        if cancels_this_task(error):
             if finished:
                 late(finished[0])
             raise

@@ -25,6 +25,7 @@ from loopwarden.integrations.langchain.invocation import HeldCall, Invocation, R
 from loopwarden.integrations.langchain.values import GuardMaker, Pricing
 from loopwarden.journal import Home, Reason, RunSpec, open_store
 from loopwarden.journal.spec import Need, NeedKind
+from loopwarden.journal.values import LIMIT_NAMES
 from loopwarden.settings import Settings
 
 T = TypeVar("T")
@@ -32,7 +33,6 @@ Update = dict[str, Any]
 
 MOST_OPEN = 10_000
 """Runs kept for invocations that have not returned. Past this, the oldest is cancelled."""
-_LIMITS = ("max_steps", "max_tokens", "max_tool_calls", "timeout")
 
 
 class GuardedState(AgentState[Any]):
@@ -65,7 +65,7 @@ class GuardMiddleware(AgentMiddleware[GuardedState]):
         home: Home | None = None,
     ) -> None:
         self._enforcer = budget if isinstance(budget, BudgetEnforcer) else None
-        given = dict(zip(_LIMITS, (max_steps, max_tokens, max_tool_calls, timeout), strict=True))
+        given = dict(zip(LIMIT_NAMES, (max_steps, max_tokens, max_tool_calls, timeout), strict=True))
         self._settings = Settings().updated(
             {
                 "budget": None if self._enforcer else budget,
@@ -195,7 +195,7 @@ class GuardMiddleware(AgentMiddleware[GuardedState]):
             metadata=RunSpec(
                 "langchain", {}, (Need(NeedKind.CODE, "its LangChain agent"),), continues
             ).to_metadata(),
-            **{name: getattr(self._settings, name) for name in _LIMITS},
+            **{name: getattr(self._settings, name) for name in LIMIT_NAMES},
         )
         guards = GuardRunner(self._guards, self._settings.stuck_threshold)
         return Invocation(controller, guards, self._price, self._output_cap)

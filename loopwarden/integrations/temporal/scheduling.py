@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from loopwarden.clock import backoff
 from loopwarden.integrations.temporal.workflows import Ticket
 from loopwarden.journal import Reason, Result, RunInfo
 
@@ -43,7 +44,7 @@ class Schedule:
         return max(0, min(due - now, self.recheck))
 
     def after_setback(self, turn: Ticket) -> float:
-        return min(self.retry * 2.0 ** min(turn.setbacks - 1, 20), max(self.retry, _LONGEST_RETRY))
+        return backoff(self.retry, turn.setbacks, _LONGEST_RETRY)
 
     def when_busy(self, turn: Ticket) -> float:
         return min(turn.lease / 4, self.recheck)
