@@ -97,6 +97,7 @@ def _split(line: str) -> tuple[str, list[str]]:
         return MASK, [line]
     for at, previous in enumerate(["", *parts[:-1]][: len(parts)]):
         after_flag = re.fullmatch(f"-{_SECRET_NAME}", previous, re.IGNORECASE) and parts[at][:1] != "-"
-        for pattern in _WHOLE if after_flag else _NAMED + _IN_URL * ("://" in parts[at]):
+        usual = _NAMED + _IN_URL if "://" in parts[at] else _NAMED
+        for pattern in _WHOLE if after_flag else usual:
             parts[at] = pattern.sub(hide, parts[at])
     return joined(parts) if found else line, found

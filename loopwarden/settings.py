@@ -143,7 +143,7 @@ def _number(value: Any, what: str) -> Decimal:
 def _gain(value: Any, what: str) -> str:
     """A number, or a percentage, kept as text so that it is stored as it was meant."""
     text = str(value).strip()
-    return f"{exact(text.removesuffix('%'), what):f}" + "%" * text.endswith("%")
+    return f"{exact(text.removesuffix('%'), what):f}" + ("%" if text.endswith("%") else "")
 
 
 def _count_up_to(most: int) -> Parser:

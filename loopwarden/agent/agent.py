@@ -8,11 +8,7 @@ from typing import Any, Unpack
 
 from loopwarden.agent.extensions import Evaluator, Extension, Improver
 from loopwarden.agent.keywords import AgentSettings
-from loopwarden.agent.resume import (
-    OF_THE_MODEL,
-    changed,
-    from_record,
-)
+from loopwarden.agent.resume import OF_THE_MODEL, changed, from_record
 from loopwarden.agent.runner import Runner
 from loopwarden.agent.session import Parts, Session, Start
 from loopwarden.clock import Clock

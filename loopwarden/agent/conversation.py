@@ -23,6 +23,7 @@ from loopwarden.tools.running import Outcome, failure
 FOLD = "conversation"
 SUMMARY_PART = "summary_part"
 _LONGEST_OBSERVED = 50_000
+_LONGEST_FROM_USER = 100_000
 _FAILING_CALLS = 100
 
 
@@ -229,9 +230,10 @@ class Conversation(InputBound, Briefing):
             _trim(self.cache, self.cache_window)
 
     def _told(self, event: ev.Told) -> None:
-        self._append(
-            Message("user", cut(event.text, max(self.longest_result, 100_000 * (event.source == "user"))))
+        longest = (
+            max(self.longest_result, _LONGEST_FROM_USER) if event.source == "user" else self.longest_result
         )
+        self._append(Message("user", cut(event.text, longest)))
         self.remember(event)
         if event in self.owed:
             self.owed.remove(event)

@@ -12,10 +12,7 @@ from typing import Any, TypeVar, overload
 
 from loopwarden.agent.extensions import Extension
 from loopwarden.agent.notifications import DryRun, Topic, no_listeners
-from loopwarden.agent.resume import (
-    checked_changes,
-    continuation,
-)
+from loopwarden.agent.resume import checked_changes, continuation
 from loopwarden.agent.session import Session, Start, cancel
 from loopwarden.agent.subagents import as_child, delegating_tool
 from loopwarden.amounts import Amount

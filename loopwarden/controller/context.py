@@ -253,6 +253,7 @@ class Context:
         elif not on_event_loop():
             self._recorder.flush()
         elif self.store:
+            # The loop keeps only a weak reference to a task.
             self._committing = asyncio.ensure_future(self._commit_quietly())
         # Cut a driven run's cooldown short, if the spend calls for more than a rest.
         due = run.accounts.due() if run.state is State.COOLDOWN else None
@@ -286,7 +287,10 @@ class Context:
     async def listen(self) -> tuple[str, ...]:
         """Take up what has been said since the cycle began, and return it. It joins this cycle's `said`."""
         before = len(self.guidance)
-        await self.store.call(self._run.hear) if self.store else self._run.hear()
+        if self.store:
+            await self.store.call(self._run.hear)
+        else:
+            self._run.hear()
         return self.guidance[before:]
 
     def offer(self, content: str, *, final: bool = False) -> None:

@@ -108,9 +108,8 @@ class Driver(Engine):
                 raise StillRunning(self._run.straggler) from None
             raise
         notifier = self._run.notifier
-        if (
-            notifier and not self._run.parent and notifier.is_news(result)
-        ):  # a child reports through its parent
+        # A child reports through its parent.
+        if notifier and not self._run.parent and notifier.is_news(result):
             await offload(partial(notifier.send, result), grace=0)
         return result
 

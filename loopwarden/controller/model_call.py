@@ -110,7 +110,10 @@ class ModelCall:
     def failed(self, error: ModelError) -> Wait | CallFailed:
         """Settle and record a fault, and return what should follow from it."""
         self.error, run = error, self._run
-        self.hold.forfeit() if error.billed else self.hold.release()
+        if error.billed:
+            self.hold.forfeit()
+        else:
+            self.hold.release()
         for throttle in run.throttles if error.throttled else ():
             throttle.refused()
         return after_fault(run, error, self._name, self.choices, self._key, self.has_worked)

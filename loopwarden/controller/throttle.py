@@ -34,7 +34,10 @@ class Throttle:
                 self._taken += 1
                 return
             turn: Future[None] = Future()
-            self._queue.appendleft(turn) if first else self._queue.append(turn)
+            if first:
+                self._queue.appendleft(turn)
+            else:
+                self._queue.append(turn)
         try:
             with queueing():
                 await asyncio.wrap_future(turn)

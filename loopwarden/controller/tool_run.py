@@ -88,7 +88,10 @@ class ToolRun:
 
     def begin(self) -> None:
         """Count the call and record its intent, which must be committed before the tool runs."""
-        self._run.check_going() if self._starts else self._run.count_tool_call()
+        if self._starts:
+            self._run.check_going()
+        else:
+            self._run.count_tool_call()
         self._run.recorder.record(ev.ToolStarted(self._call.id, self._key, self.scope, self.write))
 
     def answer(self, outcome: Outcome, *, cached: bool = False) -> None:

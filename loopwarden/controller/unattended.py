@@ -18,10 +18,8 @@ def configure(
     run: Run, settings: Settings, fallback: Fallback, in_workspace: bool, folder: str | None
 ) -> None:
     """A child run takes from its parent what it does not name."""
-    fallbacks, wait_out = (
-        Fallbacks(fallback or settings.fallback, run.options.models.values()),
-        settings.wait_out,
-    )
+    fallbacks = Fallbacks(fallback or settings.fallback, run.options.models.values())
+    wait_out = settings.wait_out
     in_workspace = in_workspace or bool(settings.workspace)
     if run.parent:
         fallbacks = fallbacks or run.parent.options.fallbacks

@@ -55,7 +55,8 @@ class MCP:
 
             addresses = read_servers(file, os.path.expanduser(self._address.folder or "."))
             setup.trusted_files.append(file)
-            setup.private_files += [file] * may_hold_secrets(file)
+            if may_hold_secrets(file):
+                setup.private_files.append(file)
         async with contextlib.AsyncExitStack() as stack:
             for address in addresses:
                 await stack.enter_async_context(self._connected(address, setup))

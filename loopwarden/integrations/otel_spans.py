@@ -136,7 +136,8 @@ class Spans:
     def _chat(self, at: float, attributes: Attributes, key: str = "") -> None:
         if call := self._calls.pop(key, None):
             cost = float(call.amount.cost)
-            attributes |= {"loopwarden.cost": cost, "loopwarden.cost_uncertain": cost * call.uncertain}
+            uncertain = cost if call.uncertain else 0.0
+            attributes |= {"loopwarden.cost": cost, "loopwarden.cost_uncertain": uncertain}
             attributes |= self._common | _named(call.model)
             self._child(
                 "chat", attributes["gen_ai.request.model"], SpanKind.CLIENT, call.began, at, attributes

@@ -122,10 +122,12 @@ def _names(word: str, run_id: str) -> bool:
 def _scan(db: Database, parent: str | None, words: list[str], *, only_open: bool) -> Iterator[RunInfo]:
     """The newest first. Words are matched here, as SQL engines differ on case and on reading JSON."""
     where, values = ("parent = ?", [storable(parent)]) if parent else ("parent IS NULL", [])
+    if only_open:
+        where += " AND ended = 0"
     start = f"SELECT data FROM events WHERE run = id AND events.seq = 1 AND LENGTH(goal) >= {LISTED_GOAL}"
     sql = (
         f"SELECT id, goal, created, ({start if words else 'NULL'}), {columns(db)} FROM runs "
-        f"WHERE {where} {'AND ended = 0' * only_open} AND created <= ? AND (created < ? OR id > ?) "
+        f"WHERE {where} AND created <= ? AND (created < ? OR id > ?) "
         "ORDER BY created DESC, id LIMIT ?"
     )
     run_id, created = "", float("inf")

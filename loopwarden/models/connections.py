@@ -123,7 +123,8 @@ async def events(body: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
     pending, after_cr = bytearray(), False
     async for chunk in body:
         seen = max(0, len(pending) - 1)
-        pending += chunk.removeprefix(b"\n" * after_cr).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        new = chunk.removeprefix(b"\n") if after_cr else chunk
+        pending += new.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         after_cr = chunk.endswith(b"\r") if chunk else after_cr
         end = pending.rfind(b"\n\n", seen) + 1
         for event in _EVENT.findall(pending[:end]):

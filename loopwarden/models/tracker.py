@@ -15,7 +15,7 @@ from loopwarden.messages import Usage
 from loopwarden.models.prices import IF_NEW, Price
 from loopwarden.models.profiles import split
 from loopwarden.models.tariff import Tariff
-from loopwarden.text import brief
+from loopwarden.text import brief, counted
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +35,7 @@ class CostSummary:
 
     def __str__(self) -> str:
         lines = (
-            f"  {brief(name)}: {show_dollars(m.cost)} for {m.calls:,} call{'s' * (m.calls != 1)}, "
+            f"  {brief(name)}: {show_dollars(m.cost)} for {counted(m.calls, 'call')}, "
             f"{m.input_tokens:,} tokens in and {m.output_tokens:,} out"
             for name, m in self.models.items()
         )

@@ -89,7 +89,10 @@ class CallbackMachine(RuleBasedStateMachine):
     @precondition(lambda self: self.controller.result.question)
     @rule(approved=st.booleans())
     def answer(self, approved: bool) -> None:
-        self.controller.approve() if approved else self.controller.deny()
+        if approved:
+            self.controller.approve()
+        else:
+            self.controller.deny()
 
     @precondition(lambda self: not self.controller.state.terminal)
     @rule(after_events=st.integers(3, 120))

@@ -127,7 +127,9 @@ class Invocation:
         answered = isinstance(status, int) and status >= 300 and is_free(status, getattr(error, "body", None))
         free = answered or _never_connected(error)
         # Not the error's own words, which can quote the key.
-        summary = f"{held.tariff.name} failed with {type(error).__name__}" + f" ({status})" * bool(status)
+        summary = f"{held.tariff.name} failed with {type(error).__name__}"
+        if status:
+            summary += f" ({status})"
         held.call.failed(ModelError(summary, Fault.TRANSIENT, billed=not free))
         self.park(Reason.OUTAGE, summary)
 
