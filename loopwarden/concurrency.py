@@ -70,7 +70,7 @@ class _Job(Generic[T]):
         self._running = threading.Lock()
         self._running.acquire()
         self._waiter: asyncio.Future[None] | None = None
-        self.done = False
+        self.done = self._abandoned = False
         self.value: T
         self.error: BaseException | None = None
 
@@ -80,10 +80,18 @@ class _Job(Generic[T]):
         except BaseException as error:
             self.error = error
         self.done = True
+        if self._abandoned:
+            self.abandon()
         self._running.release()
         if waiter := self._waiter:
             with contextlib.suppress(RuntimeError):  # the loop has closed: nobody waits any more
                 waiter.get_loop().call_soon_threadsafe(_wake, waiter)
+
+    def abandon(self) -> None:
+        """Nobody waits for it any more. A coroutine that it hands back is closed, or Python would warn."""
+        self._abandoned = True  # set before `done` is looked at, so that one side or the other sees it
+        if self.done and self.error is None and inspect.iscoroutine(self.value):
+            self.value.close()
 
     def done_at_once(self) -> bool:
         """Most calls are quick, and a loop that serves no other run is cheaper to block than to wake."""
@@ -130,6 +138,7 @@ async def offload(
         if not (quick and job.done_at_once()):
             await job.finished()
     except asyncio.CancelledError:
+        job.abandon()
         if on_cancel:
             on_cancel()
         await asyncio.wait([job.finished()], timeout=grace)

@@ -1,3 +1,5 @@
+import asyncio
+import inspect
 import json
 import sys
 from dataclasses import dataclass
@@ -7,8 +9,9 @@ from typing import Annotated, Literal
 import pytest
 from pydantic import Field
 
-from loopwarden import Tool, ToolContext, ToolError, UsageError, tool
+from loopwarden import Controller, Tool, ToolContext, ToolError, UsageError, tool
 from loopwarden.tools import calculate, load_tools
+from tests.support.processes import until
 
 
 @dataclass
@@ -134,3 +137,16 @@ def test_a_file_whose_neighbour_has_a_taken_name_is_refused(tmp_path, monkeypatc
     assert load_tools(tmp_path / "a" / "t.py") == [calculate]
     with pytest.raises(UsageError, match=r"neighbour own_settings\.py has the same name"):
         load_tools(tmp_path / "b" / "t.py")
+
+
+def test_a_coroutine_that_a_tool_hands_back_after_its_time_limit_is_closed():
+    coroutine = asyncio.sleep(600)
+
+    def late(call: ToolContext):
+        call.cancelled.wait()
+        return coroutine
+
+    controller = Controller(tool_timeout=0.01, max_errors=1)
+    controller.on_enter_plan(lambda ctx: ctx.run_tool(late))
+    assert "passed its limit" in controller.run().detail
+    until(lambda: inspect.getcoroutinestate(coroutine) == inspect.CORO_CLOSED)
