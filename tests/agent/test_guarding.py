@@ -239,3 +239,25 @@ def test_a_generator_tool_is_read_within_its_time_limit_and_its_errors_are_error
     released.set()
     outcomes = [json.loads(each.result)["error"] if each.error else each.result for each in seen]
     assert outcomes == ["[0.5]", "exception", '["a"]', "timeout"]
+
+
+@pytest.mark.parametrize(
+    ("reason", "bound"),
+    [
+        ("budget", {"budget": "0.02", "on_escalate": "continue", "cooldown": 0}),
+        ("max_steps", {"max_steps": 3}),
+        ("max_tokens", {"max_tokens": 6000}),
+        ("max_tool_calls", {"max_tool_calls": 3}),
+    ],
+)
+def test_a_stop_gives_the_partial_result_its_reason_the_cost_and_the_record(reason, bound):
+    agent = Agent(ScriptedModel(working(), price=(3, 15)), [WORK], home=":memory:", **bound)
+    result = agent.run("go")
+    assert (result.stop_reason, result.degraded) == (reason, True)
+    assert f"item {result.tool_calls - 1} is done" in result.content
+    events = [entry.event for entry in agent.store.events(result.run_id)]
+    assert 0 < result.cost == sum(event.amount.cost for event in events if event.kind == "spent")
+    assert [(event.reason, event.detail) for event in events if event.kind == "stopping"] == [
+        (reason, result.detail)
+    ]
+    assert agent.store.run(result.run_id).result == result
