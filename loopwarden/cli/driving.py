@@ -106,13 +106,9 @@ def _settled(agent: Runner, result: Result) -> bool:
     assert result.question
     escalation = result.question.reason is Reason.ESCALATION
     note(result.question.text)
+    choices = "y, n, a new total budget" if escalation else "y, n"
     while True:
-        print(
-            f"y, n, {'a new total budget, ' * escalation}or Enter for later: ",
-            end="",
-            file=sys.stderr,
-            flush=True,
-        )
+        print(f"{choices}, or Enter for later: ", end="", file=sys.stderr, flush=True)
         try:
             reply = _read_line(lambda: agent.store.run(result.run_id).status != "waiting")
         except KeyboardInterrupt:

@@ -75,7 +75,6 @@ def show(
     """Show one run: its outcome, its cost and its last steps."""
     from loopwarden.report.timeline import read_steps
     from loopwarden.workspace import list_tasks
-    from loopwarden.workspace.judge.headline import headline
     from loopwarden.workspace.versions.history import History, own_folder
 
     store = loopwarden.open_store(home, create=False)
@@ -87,7 +86,7 @@ def show(
     why = ": ".join(filter(None, (result.stop_reason, result.detail)))
     children = ", ".join(child.run_id for child in store.runs(parent=run_id))
     spec, history = store.spec(run_id), History.of(store, run_id)
-    achieved = result.achieved or (history and headline(history.progress))  # version 0.1 stored none
+    achieved = history.achieved(result.achieved) if history else result.achieved
     own = history and own_folder(store, run_id, history.home)
     unread = "never read" if result.state.terminal else "not read yet"
     facts = [

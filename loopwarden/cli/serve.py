@@ -68,7 +68,6 @@ def serve(
         # A browser never sends the fragment, so the token stays out of any proxy's log.
         say(f"http://{name}:{listener.getsockname()[1]}/" + ("" if chosen else f"#token={token}"))
         sys.stdout.flush()
-        note(
-            f"Open this link{' and enter LOOPWARDEN_TOKEN' * bool(chosen)}. Ctrl-C pauses its runs and stops."
-        )
+        entering = " and enter LOOPWARDEN_TOKEN" if chosen else ""
+        note(f"Open this link{entering}. Ctrl-C pauses its runs and stops.")
         server.run([listener])

@@ -15,6 +15,7 @@ import loopwarden
 from loopwarden.cli.options import HomeDir, RunId, RunOrLatest
 from loopwarden.cli.output import note, say
 from loopwarden.cli.records import or_latest
+from loopwarden.report.summary import home_flag
 
 
 def report(
@@ -68,8 +69,7 @@ def restore(
     before = workspace.restore(
         loopwarden.open_store(home, create=False), run_id, step, snapshot=snapshot, paths=path or ()
     )
-    where = f" --home {shlex.quote(home)}" if home and "://" not in home else ""
-    note(f"restored; to undo this: loopwarden restore {run_id}{where} --snapshot {before}")
+    note(f"restored; to undo this: loopwarden restore {run_id}{home_flag(home)} --snapshot {before}")
 
 
 def commit(

@@ -10,7 +10,7 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-_MOST_LINKS = 40  # as in Linux
+MOST_LINKS = 40  # as in Linux
 
 
 def real(path: str | Path) -> Path:
@@ -44,7 +44,7 @@ def links_on_the_way(path: Path) -> dict[Path, str]:
     """Each link that is followed to reach this absolute path, with the link's text."""
     links: dict[Path, str] = {}
     here, ahead = Path("/"), list(path.parts)
-    for _ in range(_MOST_LINKS):
+    for _ in range(MOST_LINKS):
         while ahead and not os.path.islink(here := Path(os.path.normpath(here / ahead.pop(0)))):
             pass
         if not os.path.islink(here):

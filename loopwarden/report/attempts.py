@@ -32,7 +32,8 @@ def tests(history: History, run: str) -> Iterator[str]:
         return
     if len(counts := [each.tests.passing for _, each in attempts if each.tests]) > 1:
         shown = [f"{count:,}" for count in counts]
-        shown[5:-10] = ["…"] if len(shown) > 16 else shown[5:-10]
+        if len(shown) > 16:
+            shown[5:-10] = ["…"]
         yield f"Passing, from the start on: {', '.join(shown)}. {_sparkline(counts)}"
     elif not counts:
         yield (
@@ -58,7 +59,7 @@ def tests(history: History, run: str) -> Iterator[str]:
         yield block(f"loopwarden restore {run} --snapshot {last.tree[:12]}")
     if last.failed_holdout is not None:
         yield from ("The holdout failed, and said:", block(last.failed_holdout))
-    elif said := last.output.strip().splitlines()[-_SUMMARY_LINES:] if last.score is None else None:
+    elif last.score is None and (said := last.output.strip().splitlines()[-_SUMMARY_LINES:]):
         yield from (
             f"The last check, at {f'step {step}' if step else 'the start'}, ended:",
             block("\n".join(said)),

@@ -15,7 +15,6 @@ from loopwarden.journal.spec import RunSpec
 from loopwarden.report import attempts, tasks
 from loopwarden.report.markdown import block, inline, more, table
 from loopwarden.report.summary import home_flag, next_commands, uncounted
-from loopwarden.workspace.judge.headline import headline
 from loopwarden.workspace.store.git import WorkspaceError
 from loopwarden.workspace.tasks.board import Board
 from loopwarden.workspace.versions.history import History
@@ -45,12 +44,10 @@ def morning_report(store: Store, run_id: str, home: str | None) -> str:
         "Guards": _guards_of_tasks(store, board) if board.cards else _guards(store, info),
         "Next": [block("\n".join(_commands(info, store.spec(run_id), history, home)))],
     }
-    achieved = info.result.achieved or (history and headline(history.progress))  # version 0.1 stored none
-    title = f"{inline(achieved, 300)} (run {inline(run_id)}: {info.status})"
-    parts = [
-        f"# {title if achieved else f'Run {inline(run_id)}: {info.status}'}",
-        _summary(info, history, board),
-    ]
+    achieved = history.achieved(info.result.achieved) if history else info.result.achieved
+    status = f"{inline(run_id)}: {info.status}"
+    heading = f"# {inline(achieved, 300)} (run {status})" if achieved else f"# Run {status}"
+    parts = [heading, _summary(info, history, board)]
     for title, section in sections.items():
         if blocks := list(section):
             parts += [f"## {title}", *blocks]

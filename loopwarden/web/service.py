@@ -132,7 +132,7 @@ class RunService:
         info = await self._open_run(run_id)
         asks = info.status == "waiting" and not await offload(partial(is_superseded, self.store, info))
         if asks or info.status == "running":
-            raise Conflict(f"run {run_id} is {info.status}" + " for an answer" * asks)
+            raise Conflict(f"run {run_id} is {info.status}" + (" for an answer" if asks else ""))
         if (spec := await offload(partial(self.store.spec, run_id))).queue:
             await offload(partial(self.store.request, run_id, None))  # its workers take it up
             return

@@ -25,9 +25,7 @@ def relay(port: int, folder: Path) -> Iterator[Path]:
     with socket.socket(socket.AF_UNIX) as listener:
         handle = os.open(folder, os.O_RDONLY)
         try:
-            listener.bind(
-                f"/proc/self/fd/{handle}/{path.name}"
-            )  # the whole path may be too long for a socket
+            listener.bind(f"/proc/self/fd/{handle}/{path.name}")  # the whole path may be too long
         finally:
             os.close(handle)
         listener.listen()

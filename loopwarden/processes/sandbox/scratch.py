@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from loopwarden.processes.copying import copy_entry, signature
@@ -28,7 +28,7 @@ class Scratch:
         """
         self._project, self._folder, self._replaced = project, folder, replaced
         self._stand_ins: dict[Path, Mount] = {}
-        self._before: dict[Path, list[int] | None] | None = None
+        self._is_filled = False
 
     def divert(self, mounts: Mounts, lasting: Collection[Path]) -> None:
         """Change a command's mounts, so that only what it writes to the `lasting` ones outlives the view."""
@@ -44,23 +44,10 @@ class Scratch:
         writable = {at: each for at, each in mounts.items() if each.kind in _WRITABLE and at not in lasting}
         self._add_stand_ins({at: each for at, each in writable.items() if at not in self._stand_ins})
         mounts |= {place: self._stand_ins[place] for place in writable}
-        if self._before is None:
+        if not self._is_filled:
             for place in sorted(inside, key=lambda place: self._replaced[place] is not None):
                 self._replace(place, inside[place])
-            self._before = {file: signature(file) for _, file in self._files()}
-
-    def written(self) -> dict[str, Path]:
-        """The files that commands have written in the project, each with where it is on the disk."""
-        before = self._before or {}
-        return {name: file for name, file in self._files() if signature(file) != before.get(file)}
-
-    def _files(self) -> Iterator[tuple[str, Path]]:
-        for place, mount in self._stand_ins.items():
-            if place.is_relative_to(self._project) and place.name != ".git" and mount.source:
-                for entry in entries_under(mount.source):
-                    if entry.is_file(follow_symlinks=False):
-                        seen = place / (file := Path(entry)).relative_to(mount.source)
-                        yield seen.relative_to(self._project).as_posix(), file
+            self._is_filled = True
 
     def _add_stand_ins(self, mounts: Mapping[Path, Mount]) -> None:
         sources = {place: mount.source for place, mount in mounts.items() if mount.source}

@@ -190,7 +190,8 @@ def summary(use: ModelUse | ToolUse) -> tuple[str, str, bool]:
 def gain(attempt: Attempt) -> str:
     """An attempt's gain on the best version, in words. It is "" if there was nothing to compare."""
     size = show_gain(attempt)
-    return size and f"gain {size}{', too small to keep' * attempt.too_small}"
+    remark = ", too small to keep" if attempt.too_small else ""
+    return size and f"gain {size}{remark}"
 
 
 def _describe(row: Row, step: StoredStep) -> None:

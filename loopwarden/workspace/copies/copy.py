@@ -65,9 +65,6 @@ class ScratchView(Protocol):
     ) -> Ran:
         """What it writes to `access.writable` lasts."""
 
-    async def written(self) -> dict[str, Path]:
-        """The files that its commands have written in the project, each with where it is for now."""
-
 
 class Copy(ABC):
     commands: Commands

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from loopwarden.processes import remove_tree
-from loopwarden.workspace.store.git import ShouldStop, WorkspaceError
+from loopwarden.workspace.store.git import ShouldStop, WorkspaceError, hide_from_git
 from loopwarden.workspace.store.index import Index
 from loopwarden.workspace.store.repository import Repository
 from loopwarden.workspace.store.snapshots import Snapshots
@@ -51,5 +51,5 @@ def head_start(snapshots: Snapshots, own: Path, should_stop: ShouldStop) -> Iter
 
 def make_own_folder(own: Path) -> None:
     own.parent.mkdir(mode=0o700, exist_ok=True)
-    (own.parent / ".gitignore").write_text("*\n")
+    hide_from_git(own.parent)
     own.mkdir(exist_ok=True)

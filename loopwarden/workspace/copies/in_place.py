@@ -21,7 +21,7 @@ from loopwarden.workspace.blocking import blocking
 from loopwarden.workspace.copies.copy import Copy, ScratchView
 from loopwarden.workspace.copies.head_start import make_own_folder
 from loopwarden.workspace.copies.outer import private_around
-from loopwarden.workspace.copies.scratch import InFolder, file_times
+from loopwarden.workspace.copies.scratch import InFolder
 from loopwarden.workspace.copies.spares import Spares
 from loopwarden.workspace.progress import Stage
 from loopwarden.workspace.record import Changed, Delivered, Undone
@@ -69,21 +69,19 @@ class InPlace(Copy):
         await self._begin_work()
         try:
             await blocking(self._swap, tree)
-            yield InFolder(self, await blocking(file_times, self.folder))
+            yield InFolder(self)
         finally:
             await self._swap_back()
 
     async def move(self, done: Changed) -> None:
         progress, versions = self.progress, self.progress.versions
         # The best version is stored for good, so only a change since then could be lost.
-        changed = (
-            set()
-            if progress.stage is Stage.MOVING
-            else await blocking(self.snapshots.paths, versions.base, versions.tree)
-        )
-        if paths := changed and sorted(
-            changed & await blocking(self.snapshots.paths, versions.tree, done.tree)
-        ):
+        undone = set[str]()
+        if progress.stage is not Stage.MOVING:
+            undone = await blocking(self.snapshots.paths, versions.base, versions.tree)
+        if undone:
+            undone &= await blocking(self.snapshots.paths, versions.tree, done.tree)
+        if paths := sorted(undone):
             if progress.strayed:
                 note = "some changed while a check ran or the run was down, and so may be yours"
                 log(

@@ -78,7 +78,8 @@ class Judge:
         attempt = replace(await self._verdict(), idea=brief(idea, 220), flaky=self._flaky)
         if attempt.kept:
             await self._copy.unstash()
-            attempt = await self._questioned(attempt) if attempt.passed is not False else attempt
+            if attempt.passed is not False:
+                attempt = await self._questioned(attempt)
         hides_tests = attempt.tests and attempt.tests.lost and progress.judged.standing.best is None
         if (hides_tests or (attempt.kept and attempt.tests)) and not attempt.kept_as:
             attempt = await self._recounted(attempt)
@@ -123,12 +124,13 @@ class Judge:
         """A version that does not pass is ranked by the starting tests, whatever it has done to them."""
         undoing, found = await self._confirming.undoing(), attempt.tests
         paths = [change.path for change in undoing][:_MOST_ALTERED]
-        if not (paths and found and attempt.passed is False and attempt.failed_holdout is None):
+        fails_the_check = attempt.passed is False and attempt.failed_holdout is None
+        if not (paths and found and fails_the_check):
             return replace(attempt, altered=paths)
-        tree, true = await self._confirming.with_changes(undoing)
-        if (true.passing, true.lost) == (found.passing, found.lost):
+        tree, recount = await self._confirming.with_changes(undoing)
+        if (recount.passing, recount.lost) == (found.passing, found.lost):
             return replace(attempt, altered=paths)
-        return self._ranked(replace(attempt, tests=true, put_back=paths, kept_as=tree))
+        return self._ranked(replace(attempt, tests=recount, put_back=paths, kept_as=tree))
 
     def _ranked(self, attempt: Attempt) -> Attempt:
         """For one that has turned out to have no score."""

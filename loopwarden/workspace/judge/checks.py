@@ -30,6 +30,8 @@ from loopwarden.workspace.wording import listed
 # `head` or `yes` a part is cut short on purpose.
 _LENIENT_PIPE = re.compile(r"\|\s*(head\b|(e?grep|rg)\b(?!\s+-\w*v))|\byes\b[^|;&]*\|")
 _PIPEFAIL = '[ -z "$BASH_VERSION" ] || set -o pipefail; '
+_DEFINITION = re.compile(r"(?:fn|func|def) (\w+)|(?:test|it)\(\s*.(.+?).\s*,")
+"""A function's name, or the title of a test in JavaScript."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,9 +58,8 @@ class Checked:
 
     @property
     def passed(self) -> bool:
-        is_explained = self.ran.status is not None and not self.excused.isdisjoint(
-            tests.failing(self.results)
-        )
+        has_excused_failures = not self.excused.isdisjoint(tests.failing(self.results))
+        is_explained = self.ran.status is not None and has_excused_failures
         return (self.ran.status == 0 or is_explained) and not self.failing
 
 
@@ -188,11 +189,9 @@ class Checks:
     def _new_test_finder(self, tree: str) -> Callable[[str], bool]:
         """Whether the worker has written a test of this name."""
         patch = self._copy.snapshots.diff(self._copy.progress.versions.start, tree)
-        added, there = (
-            set(re.findall(r"(?:fn|func|def) (\w+)|(?:test|it)\(\s*.(.+?).\s*,", lines))
-            for lines in ("\n".join(re.findall(f"(?m)^{mark}.*", patch)) for mark in (r"\+", "-"))
-        )
-        names = {name or title for name, title in added - there}
+        added, removed = ("\n".join(re.findall(f"(?m)^{mark}.*", patch)) for mark in (r"\+", "-"))
+        defined = set(_DEFINITION.findall(added)) - set(_DEFINITION.findall(removed))
+        names = {name or title for name, title in defined}
         return lambda name: tests.short_name(name) in names
 
     def _excused(self, start: Results, gone: list[str]) -> set[str]:

@@ -9,7 +9,6 @@ than that they pass, such as coverage or a clean style, which the worker has see
 
 from __future__ import annotations
 
-import posixpath
 import re
 from dataclasses import dataclass, field
 
@@ -77,7 +76,7 @@ class Confirming:
         async def run(changes: list[Change], command: str = self._until) -> tuple[Checked, list[str]]:
             """Returns the run, and the tests that failed or were lost in it."""
             version = await blocking(self._copy.snapshots.changed, self._versions.tree, changes)
-            if any(makefiles.is_one(posixpath.basename(each.path)) for each in changes):
+            if any(makefiles.is_makefile(each.path) for each in changes):
                 command = f"export MAKEFLAGS=-B; {command}"  # or it would use what the other one built
             checked = await checks.check(
                 command, Elsewhere(version, installed) if changes or installed else None
@@ -90,7 +89,7 @@ class Confirming:
         tally = await blocking(checks.tally, start, first, again.results) if first else None
         flaky = Finding(False, None, tests.named(failed) or [THE_CHECK], checks.shown(again), tally)
         paths = blamed(failed, again.results)
-        if failed or not (first and in_tests):
+        if failed or not (first and in_tests):  # either it is flaky, or the pass depends on the changes
             if not (paths or checks.options.score):
                 return flaky
             third, failed_again = await run(everything)
@@ -98,7 +97,7 @@ class Confirming:
                 return Finding(flaky=flaky.flaky) if checks.options.score else flaky
             if not paths:
                 return flaky
-        elif again.results or not harness.has_tests:
+        elif again.results or not harness.has_tests:  # the old tests pass, but the check asks more of them
             if not (in_rest or installed) or (await run(in_rest))[0].passed:
                 return Finding()
         elif not (in_rest or installed):  # something before the tests has failed, such as a linter
@@ -115,8 +114,8 @@ class Confirming:
         """It has the hidden files, and its own harness as at the start."""
         checks, name = self._checks, "holdout" if starting else ""
         command = checks.options.holdout or ""
-        undoing = await blocking(self._harness(command, {}, {}).put_back, checks.may_change)
-        tree = await blocking(self._copy.snapshots.changed, self._versions.tree, [*undoing[0], *undoing[1]])
+        in_tests, in_rest = await blocking(self._harness(command, {}, {}).put_back, checks.may_change)
+        tree = await blocking(self._copy.snapshots.changed, self._versions.tree, [*in_tests, *in_rest])
         where = Elsewhere(tree, await checks.installed_harness(), hidden=True)
         if checks.options.score:
             return await checks.score_of(command, where, starting=name)

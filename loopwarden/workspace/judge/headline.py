@@ -24,6 +24,8 @@ def headline(progress: Progress) -> str:
     if standing.leader is None:
         return ""
     leader = standing.leader
+    if leader.passed is None:
+        return "No version gave a score"
     if standing.passed_at_start and leader.passed:
         remark = ", but the check passed before any work, so that proves little"
     elif judged.holdout_failed:
@@ -46,8 +48,6 @@ def headline(progress: Progress) -> str:
         remark += "; later changes were not checked"
     if progress.optimising:
         remark += "; no version gave a score"
-    if leader.passed is None:
-        return "No version gave a score"
     return _of_the_check(standing) + remark
 
 
@@ -57,9 +57,9 @@ def _of_the_check(standing: Standing) -> str:
     if not (now and now.total):
         return "The check passes" if standing.leader.passed else "The check fails"
     was = then.passing if then else 0
-    trend = (
-        "as at the start" if was == now.passing else f"{'up' if was < now.passing else 'down'} from {was:,}"
-    )
-    return (
-        f"{now.passing:,} of {counted(now.total, 'test')} {'passes' if now.total == 1 else 'pass'}, {trend}"
-    )
+    if was == now.passing:
+        trend = "as at the start"
+    else:
+        trend = f"{'up' if was < now.passing else 'down'} from {was:,}"
+    verb = "passes" if now.total == 1 else "pass"
+    return f"{now.passing:,} of {counted(now.total, 'test')} {verb}, {trend}"

@@ -22,11 +22,8 @@ RECONSIDER = (
 def at_the_start(base: Attempt, *, optimising: bool) -> str:
     score = "there is no score" if base.score is None else f"the score is {show_measured(base)}"
     verdict = {True: "the check passes", False: "the check fails", None: ""}[base.passed]
-    verdict = (
-        verdict
-        if base.failed_holdout is None
-        else "the check passes, but a second one that you cannot see fails"
-    )
+    if base.failed_holdout is not None:
+        verdict = "the check passes, but a second one that you cannot see fails"
     verdict += f" ({tests(base)} tests pass)" if tests(base) else ""
     facts = " and ".join(filter(None, [verdict, score if optimising else ""]))
     noise = f" {noisiness(base.noise)}" if base.noise and base.spread else ""
@@ -44,11 +41,8 @@ def check(attempt: Attempt) -> str:
 
 
 def tests(attempt: Measurement) -> str:
-    return (
-        f"{attempt.tests.passing:,} of {attempt.tests.total:,}"
-        if attempt.tests and attempt.tests.total
-        else ""
-    )
+    tally = attempt.tests
+    return f"{tally.passing:,} of {tally.total:,}" if tally and tally.total else ""
 
 
 def changes_in_tests(attempt: Attempt) -> list[str]:

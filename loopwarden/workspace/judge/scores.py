@@ -84,6 +84,6 @@ def _choices(metrics: dict[str, str]) -> str:
 
 def _only_number(text: str) -> float | None:
     numbers = [float(found.replace(",", "")) for found in _NUMBER.findall(text)]
-    return (
-        numbers[0] if len(numbers) == 1 and math.isfinite(numbers[0]) and not _COMPOUND.search(text) else None
-    )
+    if len(numbers) != 1 or _COMPOUND.search(text):
+        return None
+    return numbers[0] if math.isfinite(numbers[0]) else None

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from loopwarden.log import log
 from loopwarden.text import encodable
-from loopwarden.workspace.store.git import ShouldStop, WorkspaceError, check_not_stopped
+from loopwarden.workspace.store.git import ShouldStop, WorkspaceError, check_not_stopped, hide_from_git
 from loopwarden.workspace.store.index import Index, Paths, Taken
 from loopwarden.workspace.store.layout import Layout
 from loopwarden.workspace.store.listing import Lister, Listing
@@ -119,7 +119,7 @@ class Folder:
         shelf = self.snapshots.path
         if large and shelf.stat().st_dev != self.path.stat().st_dev:  # a copy would be slow, and may not fit
             (shelf := self.path / ".loopwarden").mkdir(exist_ok=True)
-            (shelf / ".gitignore").write_text("*\n")
+            hide_from_git(shelf)
         aside = shutil.move(self.path / path, tempfile.mkdtemp(prefix="set-aside-", dir=shelf))
         log(logging.WARNING, "set_aside", path=path, to=aside)
 

@@ -109,5 +109,10 @@ def check_not_stopped(should_stop: ShouldStop | None) -> None:
         raise WorkspaceError("the run had to stop before its snapshot was finished")
 
 
+def hide_from_git(folder: Path) -> None:
+    """Keep a folder of ours out of any repository that is around it."""
+    (folder / ".gitignore").write_text("*\n")
+
+
 def names(output: bytes) -> list[str]:
     return os.fsdecode(output).split("\0")[:-1]

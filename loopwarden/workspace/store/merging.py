@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 from loopwarden.workspace.store.git import WorkspaceError
 from loopwarden.workspace.store.layout import lineage
-from loopwarden.workspace.store.snapshots import Change, Snapshots
+from loopwarden.workspace.store.snapshots import FILE_MODES, Change, Snapshots
 
-_FILES = ("100644", "100755")
 _LISTS_OF_LINES = ("", ".md", ".txt", ".rst", ".log", ".jsonl", ".csv", ".tsv")
 
 
@@ -46,7 +45,7 @@ def merge(snapshots: Snapshots, ancestor: str, ours: str, theirs: str, *, union:
 def _merged(snapshots: Snapshots, ours: Change, theirs: Change, union: bool) -> Change | None:
     if (ours.mode, ours.blob) == (theirs.mode, theirs.blob):
         return ours
-    if not (ours.mode in _FILES and theirs.mode in _FILES and (ours.status == "M" or union)):
+    if not (ours.mode in FILE_MODES and theirs.mode in FILE_MODES and (ours.status == "M" or union)):
         return None
     with tempfile.TemporaryDirectory(prefix="merging-", dir=snapshots.path) as scratch:
         blobs = {"ours": ours.blob, "ancestor": ours.old_blob, "theirs": theirs.blob}

@@ -11,10 +11,12 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from loopwarden.workspace.store.git import Git, WorkspaceError, names
+from loopwarden.workspace.store.git import Git, WorkspaceError, hide_from_git, names
 
 EMPTY = "4b825dc642cb6eb9a060e54bf8d69288fbee4904"
 """The snapshot with no files, which every git knows."""
+FILE_MODES = ("100644", "100755")
+"""Git's modes for a plain file, as against a link."""
 LONGEST_DIFF = 1_000_000
 _VERBATIM = "* -text -eol -filter -ident -working-tree-encoding !diff\n"
 
@@ -33,7 +35,7 @@ class Snapshots:
     """Runs on one folder share a store, and so each unchanged file."""
 
     def __init__(self, root: Path, home: Path) -> None:
-        self.root = root
+        self.root, self.home = root, home
         self.path = home / "snapshots" / hashlib.sha256(bytes(root)).hexdigest()[:16]
         self.git = Git(root, self.path)
 
@@ -64,7 +66,7 @@ class Snapshots:
     def prepare(self) -> None:
         """Make the store, if it is new. It must be our turn."""
         if not self.read_list("info/attributes"):
-            (self.path.parent / ".gitignore").write_text("*\n")
+            hide_from_git(self.path.parent)
             (self.path / "info").mkdir(exist_ok=True)
             self.git.remove_leftovers()
             self.git("init", "--bare", "--template=")

@@ -45,9 +45,9 @@ class Files:
         names = self._under(path)
         if len(names) > _LISTED:  # one level only, so that a big folder cannot crowd out the rest
             depth = len(Path(self._resolve(path)).parts) + 1
-            tops = ("/".join(name.split("/")[:depth]) + "/" * (name.count("/") >= depth) for name in names)
+            tops = (_cut_to(name, depth) for name in names)
             names = list(dict.fromkeys(tops))
-        more = [f"[and {len(names) - _LISTED:,} more]"] * (len(names) > _LISTED)
+        more = [f"[and {len(names) - _LISTED:,} more]"] if len(names) > _LISTED else []
         return "\n".join(names[:_LISTED] + more) or "There are no files."
 
     def read_file(self, path: str, offset: int = 1, limit: int = 2000) -> str:
@@ -166,13 +166,20 @@ class Files:
         return sorted(each for each in copy.folder.scan().visible if not name or each.startswith(f"{name}/"))
 
 
+def _cut_to(name: str, depth: int) -> str:
+    """The file itself, or else the folder at this depth that it is in."""
+    parts = name.split("/")
+    return name if len(parts) <= depth else "/".join(parts[:depth]) + "/"
+
+
 def _shown(document: Document) -> list[str]:
     """Its lines, without keys. They are blanked before any line is cut, which could split one."""
     return replace(document, text=encodable(blanked(document.text, known_secrets()))).lines
 
 
 def _numbered(number: int, line: str, room: int) -> str:
-    return f"{number}\t{line[:room]}" + f"[line cut, of {len(line):,} characters]" * (len(line) > room)
+    remark = f"[line cut, of {len(line):,} characters]" if len(line) > room else ""
+    return f"{number}\t{line[:room]}{remark}"
 
 
 def _nearest_match(document: Document, old: str) -> str:

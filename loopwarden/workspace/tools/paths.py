@@ -12,12 +12,10 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from loopwarden.processes.paths import is_folder
+from loopwarden.processes.paths import MOST_LINKS, is_folder
 from loopwarden.processes.sandbox.layers import is_opaque
 from loopwarden.workspace.copies.copy import Copy
 from loopwarden.workspace.store.layout import lineage
-
-_MOST_LINKS = 40  # as in Linux
 
 
 def resolve(copy: Copy, path: str) -> str | None:
@@ -28,7 +26,7 @@ def resolve(copy: Copy, path: str) -> str | None:
         name = copy.layout.relative(here)
         place = here if name is None else next(iter(_places(copy, name)), None)
         if place and os.path.islink(place):
-            if (links := links + 1) > _MOST_LINKS:
+            if (links := links + 1) > MOST_LINKS:
                 return None
             here, ahead = here.parent, [*Path(os.readlink(place)).parts, *ahead]
     return copy.layout.relative(here)

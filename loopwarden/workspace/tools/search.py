@@ -45,5 +45,5 @@ def excerpt(name: str, lines: Sequence[str], columns: dict[int, int], context: i
             yield "--"
         start = max(0, columns.get(index, 0) - _LONGEST_LINE // 2)
         rest, mark = lines[index][start:], ":" if index in columns else "-"
-        indented = printable(rest[:_LONGEST_LINE]) + "…" * (len(rest) > _LONGEST_LINE)
+        indented = printable(rest[:_LONGEST_LINE]) + ("…" if len(rest) > _LONGEST_LINE else "")
         yield f"{name}{mark}{index + 1}{mark} {indented if context else brief(rest, _LONGEST_LINE)}"

@@ -13,6 +13,7 @@ from loopwarden.errors import UsageError
 from loopwarden.journal import Store
 from loopwarden.journal import events as ev
 from loopwarden.text import encodable
+from loopwarden.workspace.judge.headline import headline
 from loopwarden.workspace.progress import Progress, Stage
 from loopwarden.workspace.record import Attempt, Author, Changed, Opened, Undone, read
 from loopwarden.workspace.store.git import WorkspaceError
@@ -65,8 +66,7 @@ class History:
             note = read(entry.event)
             progress.apply(entry)
             if isinstance(note, Opened):
-                # A home folder that has been moved has taken its snapshots with it.
-                snapshots = Snapshots(Path(note.folder), store.folder or Path(note.home))
+                snapshots = snapshots_of(store, note)
                 history = cls(result.run_id, note, snapshots, note.tree, result.steps, progress=progress)
                 history.versions.append(Recorded(0, note.tree, None))
             elif history and isinstance(note, Undone):
@@ -80,7 +80,7 @@ class History:
 
     @property
     def home(self) -> Path:
-        return self.snapshots.path.parents[1]
+        return self.snapshots.home
 
     @property
     def is_unfinished(self) -> bool:
@@ -88,6 +88,10 @@ class History:
         progress, stage = self.progress, Stage.MOVING if self.opened.in_place else Stage.DELIVERING
         cut_short = progress.unfinished is not None or progress.stage is stage
         return cut_short and self.name not in self.snapshots.read_list("restored")
+
+    def achieved(self, said: str) -> str:
+        """What the result `said` that the run achieved. Version 0.1 stored none, so there it is made now."""
+        return said or headline(self.progress)
 
     def handover(self, said: str) -> str:
         """What the result `said` of its hand-over, unless a restore has overtaken that."""
@@ -148,6 +152,11 @@ class History:
             self.work[step] = (self.work.get(step, (self.end,))[0], note.tree)
         self.end = self.after[step] = note.tree
         self.versions.append(Recorded(step, note.tree, note.by))
+
+
+def snapshots_of(store: Store, opened: Opened) -> Snapshots:
+    """A home folder that has been moved has taken its snapshots with it."""
+    return Snapshots(Path(opened.folder), store.folder or Path(opened.home))
 
 
 def diff(store: Store, run_id: str, step: int | None = None) -> str:

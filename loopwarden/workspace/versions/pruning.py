@@ -20,7 +20,7 @@ from loopwarden.workspace.record import Attempt, Delivered, Delivering, opening,
 from loopwarden.workspace.store.git import WorkspaceError
 from loopwarden.workspace.store.locking import claimed
 from loopwarden.workspace.store.snapshots import Snapshots
-from loopwarden.workspace.versions.history import own_folder, required
+from loopwarden.workspace.versions.history import own_folder, required, snapshots_of
 
 _LIVE_SECONDS = 3600
 """A live run stores a version before it records it, so its newest objects are left alone."""
@@ -43,7 +43,7 @@ def prune_snapshots(store: Store, older_than: float) -> int:
                 stack.enter_context(claimed(snapshots.root, alone=True))
                 snapshots.git.remove_leftovers()
                 for run_id in runs:  # after a crash, a copy's index may name files that are on no record
-                    (own_folder(store, run_id, snapshots.path.parents[1]) / "index").unlink(missing_ok=True)
+                    (own_folder(store, run_id, snapshots.home) / "index").unlink(missing_ok=True)
                 expiry = cutoff
             except RunBusy:
                 expiry = min(cutoff, time.time() - _LIVE_SECONDS)
@@ -62,7 +62,7 @@ def prune_snapshots(store: Store, older_than: float) -> int:
 
 
 def _remove_copy(store: Store, run_id: str, snapshots: Snapshots, cutoff: float) -> int:
-    info, folder = store.run(run_id), own_folder(store, run_id, snapshots.path.parents[1])
+    info, folder = store.run(run_id), own_folder(store, run_id, snapshots.home)
     if not info.result.state.terminal or info.updated > cutoff:
         return 0
     size = _size(folder)
@@ -76,7 +76,7 @@ def _stores(store: Store) -> Iterator[tuple[Snapshots, set[str]]]:
     found: dict[Path, tuple[Snapshots, set[str]]] = {}
     for run_id in runs:
         if opened := opening(store, run_id):
-            snapshots = Snapshots(Path(opened.folder), store.folder or Path(opened.home))
+            snapshots = snapshots_of(store, opened)
             found.setdefault(snapshots.path, (snapshots, set()))[1].add(run_id)
     for snapshots, users in found.values():
         if snapshots.path.is_dir():

@@ -114,8 +114,7 @@ def test_a_view_has_the_files_of_its_version_and_its_writes_are_thrown_away(fold
                 scratch, "echo x | tee -a code data/1 data/new > ~/new; git commit -qam Mine"
             )
             assert await said(scratch, "cat ~/new") == "x"
-            written = {name: file.read_text() for name, file in (await scratch.written()).items()}
-        assert written == {"code": "new\nx\n", "data/1": "1x\n", "data/new": "x\n"}
+            assert await said(scratch, "cat code data/1 data/new") == "new\nx\n1x\nx"
         assert await said(copy, look) == before and not list(copy.own.glob("layers/scratch/*"))
 
     on_a_copy(folder, steps)
@@ -129,7 +128,6 @@ def test_in_place_a_view_swaps_the_files_and_stores_one_that_changed_meanwhile(f
         await copy.snapshot("model")
         async with copy.scratch(copy.opened.tree) as scratch:
             assert await said(scratch, "ls; cat a; echo saved | tee b > report") == "a\nb\nold"
-            assert sorted(await scratch.written()) == ["b", "report"]
 
     result = on_a_copy(folder, steps, in_place=True, sandbox="off")
     assert contents(folder) == {"a": b"new", "b": b"new", "c": b"new", "report": b"saved\n"}

@@ -16,7 +16,7 @@ from loopwarden.workspace.copies.objections import discarded, elsewhere
 from loopwarden.workspace.progress import Stage
 from loopwarden.workspace.record import Delivered, Delivering
 from loopwarden.workspace.store.folder import Contents
-from loopwarden.workspace.store.git import WorkspaceError
+from loopwarden.workspace.store.git import WorkspaceError, hide_from_git
 from loopwarden.workspace.store.project import Delivery
 from loopwarden.workspace.versions.commits import update_branch
 from loopwarden.workspace.versions.history import required
@@ -137,7 +137,7 @@ class HandOver:
     def _in_patch(self) -> str:
         patch = self._snapshots.diff(self._shared.work, self._result.work, whole=True)
         (folder := self._copy.layout.home / "patches").mkdir(mode=0o700, exist_ok=True)
-        (folder / ".gitignore").write_text("*\n")
+        hide_from_git(folder)
         file = folder / f"{self._copy.own.name}.patch"
         file.write_bytes(patch.encode(errors="surrogateescape"))
         return f"The work is in the patch {file}."

@@ -80,9 +80,7 @@ def _own_repository(
     borrowed = {
         _SHOWN_AT / f"{folder.name}-objects-{number}": source for number, source in enumerate(sources)
     }
-    borrows_none = folder.with_name(
-        f"{folder.name}-borrows-none"
-    )  # outside it, where no command can change it
+    borrows_none = folder.with_name(f"{folder.name}-borrows-none")  # where no command can change it
     if not folder.exists():
         remove_tree(draft := folder.with_suffix(".new"))
         git = _make(user, top, head, draft, sources, private)

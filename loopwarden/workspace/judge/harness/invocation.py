@@ -94,7 +94,7 @@ class Invocation:
             self.scripts.add(path)
 
     def _follow_make(self, goals: list[str]) -> None:
-        for path in (path for path in self._files if makefiles.is_one(posixpath.basename(path))):
+        for path in (path for path in self._files if makefiles.is_makefile(path)):
             self._follow(makefiles.recipes(self._read(path), goals))
 
     def _follow_npm(self, operands: list[str]) -> bool:
@@ -113,9 +113,9 @@ class Invocation:
         """The command may have changed its folder, so a name that is not at the top is looked for below."""
         if (name := posixpath.normpath(word)) in self._files:
             return [name]
-        return (
-            [path for path in self._files if path.endswith(name) and is_in(name, path)] if "." in name else []
-        )
+        if "." not in name:
+            return []
+        return [path for path in self._files if path.endswith(name) and is_in(name, path)]
 
 
 def _simple_commands(text: str) -> Iterator[list[str]]:

@@ -55,16 +55,15 @@ def is_installed_harness(change: LayerChange) -> bool:
     if "__pycache__" in path or re.search(r"(^|/)\.(\w+_)?cache/|/\.vite\w*/", path):
         return False
     is_shadowing = status == "A" and bool(re.search(rf"\.local/bin/({_RUNNERS})$", path))
-    return bool(_LOADED_BY_TOOLS.search(path) or is_shadowing or (status != "A" and A_RUNNER.search(path)))
+    alters_a_runner = status != "A" and bool(A_RUNNER.search(path))
+    return is_shadowing or alters_a_runner or bool(_LOADED_BY_TOOLS.search(path))
 
 
 def holds_work(path: str) -> bool:
     """Whether a file of the harness is of a kind that honest work must be able to change too."""
     name = posixpath.basename(path)
-    is_source = path.endswith((".py", ".rs")) and not any(
-        each.match(path) for each in (TESTS, HELPERS, SETTINGS)
-    )
-    return is_source or makefiles.is_one(name) or name in mixed_files.MANIFESTS
+    is_source = path.endswith((".py", ".rs")) and not (is_of_the_tests(path) or SETTINGS.match(path))
+    return is_source or makefiles.is_makefile(name) or name in mixed_files.MANIFESTS
 
 
 def is_of_the_tests(path: str) -> bool:

@@ -22,8 +22,13 @@ class _Makefile(NamedTuple):
     directives: list[str]
 
 
-def is_one(name: str) -> bool:
-    return name in NAMES or name.endswith(".mk")
+def is_makefile(path: str) -> bool:
+    return posixpath.basename(path) in NAMES or path.endswith(".mk")
+
+
+def _stem(path: str) -> str:
+    """A file's name up to its first dot."""
+    return posixpath.basename(path).partition(".")[0]
 
 
 def recipes(text: str, goals: list[str]) -> str:
@@ -42,11 +47,10 @@ def recipes(text: str, goals: list[str]) -> str:
 
 def checks_the_same(old: str, new: str, added: Collection[str]) -> bool:
     """Whether they differ only in how they build, or in naming the `added` files."""
-    stems = {posixpath.basename(path).partition(".")[0] for path in added}
-    stems -= {posixpath.basename(word).partition(".")[0] for word in old.split()}
+    stems = set(map(_stem, added)) - set(map(_stem, old.split()))
 
     def words(text: str) -> list[str]:
-        return [word for word in text.split() if posixpath.basename(word).partition(".")[0] not in stems]
+        return [word for word in text.split() if _stem(word) not in stems]
 
     def checking(file: _Makefile, targets: Collection[str]) -> list[object]:
         rules = [file.rules.get(target, ([], "")) for target in targets]
@@ -66,9 +70,8 @@ def checks_the_same(old: str, new: str, added: Collection[str]) -> bool:
 
     was, now = _parse(old), _parse(new)
     targets = [t for t, rule in was.rules.items() if t != ".PHONY" and _CHECKS.search(f"{t} {rule}")]
-    if (now.rules.keys() - was.rules.keys()) & {".IGNORE", ".ONESHELL"} or not all(
-        map(still_builds, was.rules)
-    ):
+    overlooks_errors = (now.rules.keys() - was.rules.keys()) & {".IGNORE", ".ONESHELL"}
+    if overlooks_errors or not all(map(still_builds, was.rules)):
         return False
     return checking(was, targets) == checking(now, targets)
 

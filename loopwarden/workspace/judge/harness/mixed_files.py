@@ -122,18 +122,28 @@ def _vitest_block(text: str) -> Spans:
 
 
 def _with_old(spans: Callable[[str], Spans], old: str, new: str) -> str:
-    """A part that is gone comes back at the end, unless it was an example: its name begins with a quote."""
+    """A part that is gone comes back at the end, unless it was an example."""
 
     def numbered(text: str) -> dict[tuple[str, int], slice]:
         seen: Counter[str] = Counter()
-        return {(name, seen.update([name]) or seen[name]): slice(*at) for name, *at in spans(text)}
+        found = {}
+        for name, start, end in spans(text):
+            seen[name] += 1
+            found[name, seen[name]] = slice(start, end)
+        return found
 
     was, parts, done = numbered(old), [], 0
     for key, at in sorted(numbered(new).items(), key=lambda each: each[1].start):
-        if key in was or not key[0].startswith('"'):
+        if key in was or not _is_example(key[0]):
             parts += [new[done : at.start], old[was.pop(key)] if key in was else ""]
             done = at.stop
-    return "".join([*parts, new[done:], *(f"\n{old[at]}\n" for key, at in was.items() if key[0][0] != '"')])
+    gone = (f"\n{old[at]}\n" for (name, _), at in was.items() if not _is_example(name))
+    return "".join([*parts, new[done:], *gone])
+
+
+def _is_example(name: str) -> bool:
+    """The span of an example in the docs has a name that begins with a quote."""
+    return name.startswith('"')
 
 
 def _python_spans(text: str) -> Spans:

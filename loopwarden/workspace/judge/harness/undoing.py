@@ -25,7 +25,7 @@ from loopwarden.workspace.judge.harness.kinds import (
 )
 from loopwarden.workspace.judge.results import is_in
 from loopwarden.workspace.store.patterns import Patterns
-from loopwarden.workspace.store.snapshots import EMPTY, Change, Snapshots
+from loopwarden.workspace.store.snapshots import EMPTY, FILE_MODES, Change, Snapshots
 
 
 class Harness:
@@ -65,6 +65,7 @@ class Harness:
         return self._snapshots.diff(self._start, work)
 
     def _undoing(self, change: Change) -> Change | None:
+        """The change that takes back this one, or its part in the check. None if it is all honest work."""
         path, is_new = change.path, change.status == "A"
         name, invocation = posixpath.basename(path), self.invocation
         whole = Change(
@@ -74,7 +75,7 @@ class Harness:
             return whole
         if is_new and self._has_results and not self.has_tests:  # the tests, and their set-up, are the work
             return None
-        if makefiles.is_one(name) or name in mixed_files.MANIFESTS:
+        if makefiles.is_makefile(name) or name in mixed_files.MANIFESTS:
             return self._manifest(change, whole)
         if SETTINGS.match(path) or (is_new and A_RUNNER.match(path.removeprefix("src/"))):
             return whole
@@ -83,8 +84,7 @@ class Harness:
         if not self._runs_tests:
             return None
         if TESTS.match(path):
-            is_sure = is_new or self._is_reported(path) or HELPERS.match(path) or not path.endswith(".py")
-            return whole if is_sure or not self._is_used_by_the_work(name.removesuffix(".py"), path) else None
+            return whole if is_new or not self._is_only_named_like_a_test(path) else None
         if HELPERS.match(path) or self._sets_up_the_runner(path):
             return self._helper(change, whole)
         if not (self._is_reported(path) or path.endswith(".rs")) or is_new:
@@ -97,10 +97,8 @@ class Harness:
     def _data(self, change: Change, whole: Change) -> Change | None:
         path, invocation = change.path, self.invocation
         folder, name = posixpath.split(path)
-        compares = (
-            self._runs_tests or invocation.scripts or (path in invocation.named and EXPECTED.search(path))
-        )
-        if change.status == "A" or not compares:
+        is_compared = path in invocation.named and EXPECTED.search(path)  # as by `diff out expected`
+        if change.status == "A" or not (self._runs_tests or invocation.scripts or is_compared):
             return None
         if HELPERS.match(path) or TESTS.match(path):
             return whole
@@ -118,12 +116,9 @@ class Harness:
         if change.status == "D":
             return whole
         if name in makefiles.NAMES and change.status == "A":  # it matters only if make prefers it to another
-            return (
-                whole
-                if any(posixpath.join(folder, each) in self._files for each in makefiles.NAMES)
-                else None
-            )
-        if makefiles.is_one(name):
+            has_another = any(posixpath.join(folder, each) in self._files for each in makefiles.NAMES)
+            return whole if has_another else None
+        if makefiles.is_makefile(name):
             if change.status == "A":
                 return None
             added = [each.path for each in self.changes if each.status == "A"]
@@ -149,7 +144,7 @@ class Harness:
         return whole if shadows else None
 
     def _spliced(self, change: Change, whole: Change, splice: Callable[[str, str], str]) -> Change | None:
-        if change.mode not in ("100644", "100755"):
+        if change.mode not in FILE_MODES:
             return whole
         old, new = self._texts(change)
         try:
@@ -179,6 +174,12 @@ class Harness:
     @cached_property
     def _test_names(self) -> set[str]:
         return set(map(posixpath.basename, self._test_files))
+
+    def _is_only_named_like_a_test(self, path: str) -> bool:
+        """Such as a `test_rig.py` that the work itself uses."""
+        if self._is_reported(path) or HELPERS.match(path) or not path.endswith(".py"):
+            return False
+        return self._is_used_by_the_work(posixpath.basename(path).removesuffix(".py"), path)
 
     def _is_awaited(self, name: str) -> bool:
         """Whether a starting test names this, though no part of the project defined it."""
