@@ -115,8 +115,9 @@ def _folded(use: ModelUse | ToolUse, number: int, conversation: str) -> Part:
     facts = _given(
         conversation, isinstance(use, ModelUse) and use.spent and show_dollars(use.spent.amount.cost)
     )
-    line = ": ".join(_given(conversation, " -> ".join(_given(name, "failed: " * failed + text))))
-    return Part(f"{number:,}", text, name, "error" * failed, facts=facts, inside=_parts(use), line=line)
+    outcome, tag = (f"failed: {text}", "error") if failed else (text, "")
+    line = ": ".join(_given(conversation, " -> ".join(_given(name, outcome))))
+    return Part(f"{number:,}", text, name, tag, facts=facts, inside=_parts(use), line=line)
 
 
 def _parts(item: Item) -> list[Part]:
@@ -287,7 +288,9 @@ def _percent(spent: Decimal, cap: Decimal) -> int:
 
 
 def _charged(spent: ev.Spent | None) -> str:
-    return f"charged {show_dollars(spent.amount.cost)}{', uncertain' * spent.uncertain}" if spent else ""
+    if not spent:
+        return ""
+    return f"charged {show_dollars(spent.amount.cost)}" + (", uncertain" if spent.uncertain else "")
 
 
 def _block(value: object) -> list[tuple[str, str]]:
