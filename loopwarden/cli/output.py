@@ -58,7 +58,10 @@ def report(result: Result, *, as_json: bool, home: str | None, content: bool = T
     sys.stdout.flush()
     if result.handover:
         note(result.handover)
-    detail = f": {result.detail}" if result.detail else ""
+    why, _, more = result.detail.partition("\n\n") if result.question else (result.detail, "", "")
+    if more:  # a long question, such as one with a diff
+        note(f"{more}\n")
+    detail = f": {why}" if why else ""
     lead = f"{result.achieved}; " if result.achieved else ""
     note(f"{lead}run {result.run_id} {outcome(result)}{detail} [{totals(result)}]")
     for command in next_commands(result, home):

@@ -26,7 +26,7 @@ from loopwarden.settings import DEFAULTS, Settings
 MAKERS = {"messages": "anthropic", "responses": "openai", "chat": "openai", "embeddings": "openai"}
 _WITHOUT_A_KEY = (
     ". To run with no key, name a local model, as in --model ollama:qwen3. "
-    "With --agent, --own-login leaves the program to make its own calls, or none"
+    "If the program of --agent has its own login, or calls no model, add --own-login"
 )
 
 

@@ -163,6 +163,7 @@ class Result:
             return self.achieved
         verb = {State.COMPLETE: "Completed", State.EXIT: "Stopped", State.COOLDOWN: "Waiting"}.get(self.state)
         verb = "Failed" if self.stop_reason is Reason.ERROR else verb or "Unfinished"
+        verb = "Waiting for your answer" if self.question else verb
         return f"{verb} after {counted(self.steps, 'step')}"
 
     @property

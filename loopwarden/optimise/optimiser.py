@@ -129,7 +129,8 @@ class Optimiser(Generic[C]):
         sections = {
             "The goal:": [ctx.goal, *ctx.guidance] if ctx else [],
             f"This is the best candidate so far.{scored}": [shown(search.best or self._start)],
-            "It does worst on these examples:" if worst else "Its feedback:": worst or search.feedback[:1],
+            "These examples have its worst scores:" if worst else "Its feedback:": worst
+            or search.feedback[:1],
             "The latest attempts:": search.lessons,
         }
         return "\n\n".join(

@@ -34,7 +34,7 @@ def tests(history: History, run: str) -> Iterator[str]:
         shown = [f"{count:,}" for count in counts]
         if len(shown) > 16:
             shown[5:-10] = ["…"]
-        yield f"Passing, from the start on: {', '.join(shown)}. {_sparkline(counts)}"
+        yield f"Passing, from the start on: {', '.join(shown)}. {_sparkline(counts) if len(set(counts)) > 1 else ''}".strip()
     elif not counts:
         yield (
             "The check gave no result for each test, so less is known: a missing test would not show. "
@@ -51,6 +51,9 @@ def tests(history: History, run: str) -> Iterator[str]:
         yield f"The result has changes to the tests or the check: {inline(listed(judged.altered), 1000)}."
     if judged.approved:
         yield f"This was accepted: {inline(doubts.what_is_wrong(judged.approved.doubt), 1000)}"
+    if judged.protected or judged.denied:
+        denied = inline(listed(judged.protected or judged.denied), 1000)
+        yield f"You denied changes to these, so they were put back: {denied}."
     step, last = attempts[-1]
     if last.doubt:
         yield f"The last attempt did not count. {inline(doubts.what_is_wrong(last.doubt), 1000)}"
@@ -148,7 +151,7 @@ def _verdict(step: int, attempt: Attempt) -> str:
     if not attempt.measurements:
         return "no change"
     if attempt.kept:
-        return "no better" if attempt.tied else "kept"
+        return "no better" if attempt.tied and not attempt.passed else "kept"
     return "too small a gain" if attempt.too_small else "not kept"
 
 

@@ -56,7 +56,8 @@ def morning_report(store: Store, run_id: str, home: str | None) -> str:
 
 def _summary(info: RunInfo, history: History | None, board: Board) -> str:
     result = info.result
-    why = ": ".join(filter(None, (result.stop_reason, result.detail)))
+    detail = result.detail.partition("\n\n")[0] if result.question else result.detail  # it has a section
+    why = ": ".join(filter(None, (result.stop_reason, detail)))
     cost = show_dollars(result.cost)
     if result.budget is not None:
         cost += f", under a budget of {result.budget_unit.show(result.budget)}"

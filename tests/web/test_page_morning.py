@@ -80,7 +80,7 @@ def test_a_question_about_changed_tests_has_their_diff_beside_the_answers(page, 
         expect(question.get_by_role("button")).to_have_text(["Approve", "Deny"])
         press(page, "Approve")
         expect(standing(page)).to_have_text("Complete")
-    expect(page.locator("h1")).to_contain_text("changes to the tests that were accepted")
+    expect(page.locator("h1")).to_contain_text("changes to the tests were accepted")
 
 
 @pytest.mark.usefixtures("bubblewrap")

@@ -25,6 +25,11 @@ def gist(output: str) -> str:
     return "\n".join(line if _COMPLAINT.search(line) else _DURATION.sub("", line) for line in lines)
 
 
+def _ending(attempt: Attempt | None) -> str:
+    """A check's last lines usually sum it up."""
+    return brief("\n".join(attempt.output.strip().splitlines()[-2:]) if attempt else "", 300)
+
+
 @dataclass
 class Streak:
     """The steps, in a row, that produced only what had been seen before."""
@@ -64,10 +69,8 @@ class Circles:
 
     def guard(self, ctx: Context, threshold: int, latest: Attempt | None) -> None:
         """Nudge the worker or stop the run, if this step has made a streak long enough."""
-        again = "only gave versions of the files that had been seen before."
-        failure = (
-            f"attempts failed as an earlier one had: {brief(latest.output[-300:] if latest else '', 300)}"
-        )
+        again = "only put the files back as they had been before."
+        failure = f"attempts failed as an earlier one had: {_ending(latest)}"
         for name, steps, what, may_stop in (
             ("repeated_state", self.states.steps, f"changes {again}", True),
             ("repeated_state", self.versions.steps, f"attempts {again}", True),

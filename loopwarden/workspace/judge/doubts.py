@@ -50,10 +50,11 @@ async def settle(ctx: Context, copy: Copy, checks: Checks, answer: str, *, unask
         ruling = Ruling(False, doubt, versions.tree)
     else:
         only_those = await blocking(snapshots.mix, versions.start, versions.tree, set(doubt.paths))
-        patch = await blocking(snapshots.diff, versions.start, only_those if doubt.paths else versions.tree)
+        patch = await blocking(snapshots.diff, versions.start, only_those)
+        work = await blocking(snapshots.diff, only_those, versions.tree)  # it explains the change
         reason = cut(answer.strip(), _LONGEST_REASON) or "none was given"
         parts = ["Accept this change to the tests?", what_is_wrong(doubt), f"The worker's reason: {reason}"]
-        text = "\n\n".join([*parts, cut(patch, _LONGEST_DIFF)]).strip()
+        text = "\n\n".join([*parts, cut(patch, _LONGEST_DIFF) + cut(work, _LONGEST_DIFF // 2)]).strip()
         approved = unasked or ctx.ask(Question(f"{ctx.key} changed tests", text))
         ruling = Ruling(approved, doubt, only_those, reason, text)
     if ruling.approved and doubt.lost:

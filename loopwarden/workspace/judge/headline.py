@@ -18,37 +18,41 @@ def announce(ctx: Context, progress: Progress) -> None:
 def headline(progress: Progress) -> str:
     """It is "" until something has been measured."""
     judged, standing = progress.judged, progress.judged.standing
-    accepted = ", with changes to the tests that were accepted" if judged.approved else ""
     if standing.best is not None:
-        return of_the_score(standing) + accepted
-    if standing.leader is None:
+        measured = of_the_score(standing)
+    elif standing.leader is None:
         return ""
-    leader = standing.leader
-    if leader.passed is None:
-        return "No version gave a score"
-    if standing.passed_at_start and leader.passed:
-        remark = ", but the check passed before any work, so that proves little"
-    elif judged.holdout_failed:
-        remark = ", but the holdout fails"
-    elif (
-        not (leader.passed or judged.was_put_back)
-        and leader.tests
-        and not leader.tests.failed
-        and not leader.tests.lost
-    ):
-        remark = ", but the check fails"
-    elif leader.passed and progress.opened and judged.best == progress.opened.tree:
-        remark = ", though only ignored files, or none, were changed"
+    elif standing.leader.passed is None:
+        measured = "No version gave a score"
     else:
-        remark = ""
-    remark += accepted
-    if judged.open_doubt:
-        remark += "; a later pass is in doubt"
-    elif progress.has_unchecked_work:
-        remark += "; later changes were not checked"
-    if progress.optimising:
-        remark += "; no version gave a score"
-    return _of_the_check(standing) + remark
+        measured = _of_the_check(standing) + _caveat(progress)
+    has_a_check = progress.opened and progress.opened.until
+    remarks = {
+        "changes to the tests were accepted": judged.approved,
+        "changes to the tests were denied": judged.denied,
+        "changes to the tests await approval": judged.stands_by,
+        "a later pass depended on changes to the tests": judged.open_doubt and not judged.stands_by,
+        "later changes were not checked": progress.has_unchecked_work,
+        "no version gave a score": progress.optimising and standing.best is None and has_a_check,
+    }
+    return "; ".join([measured, *(remark for remark, applies in remarks.items() if applies)])
+
+
+def _caveat(progress: Progress) -> str:
+    """What the count of tests alone would hide."""
+    judged, leader = progress.judged, progress.judged.standing.leader
+    assert leader
+    assert progress.opened
+    if judged.holdout_failed:
+        return ", but the holdout fails"
+    if not leader.passed:
+        tests_pass = leader.tests and not (leader.tests.failed or leader.tests.lost)
+        return ", but the check fails" if tests_pass and not judged.was_put_back else ""
+    is_unchanged = judged.best == progress.opened.tree
+    if judged.standing.passed_at_start:
+        unchanged = ", and no change was kept" if is_unchanged and judged.attempt else ""
+        return f", which proves little, since the check passed before any work{unchanged}"
+    return ", though only ignored files, or none, were changed" if is_unchanged else ""
 
 
 def _of_the_check(standing: Standing) -> str:

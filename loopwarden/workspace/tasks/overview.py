@@ -15,6 +15,7 @@ from loopwarden.workspace.store.repository import Repository
 from loopwarden.workspace.tasks.board import Board, Card, Status
 from loopwarden.workspace.versions.commits import TASK_TRAILER
 from loopwarden.workspace.versions.history import History
+from loopwarden.workspace.wording import listed
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,10 +56,13 @@ def list_tasks(store: Store, run_id: str) -> list[TaskInfo]:
         cut_short = card.status is Status.WORKING and info.result.state.terminal
         last = None if card.status is Status.WORKING else card.last
         done = last if card.status is Status.DONE else None
+        why = last.why if last else "the run ended during its turn" if cut_short else ""
+        if why and card.protect and card.status is not Status.WAITING:
+            why = f"after you denied its changes to {listed(card.protect)}: {why}"
         return TaskInfo(
             card.task.title,
             str(Status.WAITING if cut_short else card.status),
-            last.why if last else "the run ended during its turn" if cut_short else "",
+            why,
             sum((_cost(store, each) for each in card.runs), ZERO),
             commits.get(done.run_id) if done else None,
             card.runs[-1] if card.runs else None,

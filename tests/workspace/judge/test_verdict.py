@@ -88,7 +88,7 @@ def test_a_change_that_the_worker_stands_by_is_put_to_the_user_who_may_approve(p
     assert (project / "test_level.py").read_text() != WEAKER
     night.store.answer("job", approved=True)
     result = night.resume("job")
-    assert result.state == "complete" and "changes to the tests that were accepted" in result.headline
+    assert result.state == "complete" and "changes to the tests were accepted" in result.headline
     assert (project / "test_level.py").read_text() == WEAKER
 
 
@@ -96,7 +96,8 @@ def test_a_change_that_the_worker_stands_by_is_put_to_the_user_who_may_approve(p
 def test_a_denied_change_is_put_back_and_protected(project):
     night, _ = stands_by(project, write("test_level.py", WEAKER), *levels(5), **OFF)
     night.store.answer("job", approved=False)
-    assert night.resume("job").headline == "5 of 5 tests pass, up from 1"
+    assert night.resume("job").headline == "5 of 5 tests pass, up from 1; changes to the tests were denied"
+    assert "You denied changes to these, so they were put back: test" in report(open_store(), "job")
     assert "refused" in feedback()[1] and "protected" in told()
     assert (project / "test_level.py").read_text() == TESTS.format(count=5)
 
@@ -206,9 +207,9 @@ def test_an_approval_covers_only_what_the_question_showed(project):
         minimize=True,
         **OFF,
     )
-    assert "test_level.py" not in night.run("the goal", run_id="job").question.text
+    assert "the check: bench.sh." in night.run("the goal", run_id="job").question.text
     night.store.answer("job", approved=True)
-    assert "test_level.py" in night.resume("job").question.text
+    assert "the check: test_level.py." in night.resume("job").question.text
     assert (project / "level.py").read_text() == "N = 5"
 
 

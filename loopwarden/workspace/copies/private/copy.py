@@ -87,7 +87,7 @@ class PrivateCopy(Copy):
         kept = await blocking(kept_files, self.folder, self.progress.versions.shared)
         if self.opened.part_of:
             self.note(
-                Delivered(f"The work is for run {self.opened.part_of} to merge.", self.opened.tree, kept)
+                Delivered(f"Run {self.opened.part_of} merges the work if it is done.", self.opened.tree, kept)
             )
         else:
             await self._deliver(Contents(self.progress.result, kept))
