@@ -34,7 +34,8 @@ def tests(history: History, run: str) -> Iterator[str]:
         shown = [f"{count:,}" for count in counts]
         if len(shown) > 16:
             shown[5:-10] = ["…"]
-        yield f"Passing, from the start on: {', '.join(shown)}. {_sparkline(counts) if len(set(counts)) > 1 else ''}".strip()
+        trend = f" {_sparkline(counts)}" if len(set(counts)) > 1 else ""
+        yield f"Passing, from the start on: {', '.join(shown)}.{trend}"
     elif not counts:
         yield (
             "The check gave no result for each test, so less is known: a missing test would not show. "
