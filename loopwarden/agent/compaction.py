@@ -46,7 +46,7 @@ async def compact_if_costly(ctx: Context, conversation: Conversation, planner: P
     tokens = planner.input_estimate()
     long = tokens >= _LONG_TOKENS and conversation.replies >= _LONG_CALLS
     dollars_left = ctx.lowlevel.headroom(Unit.USD)
-    if (dollars_left is None and not long) or not (costs := _Costs.of(planner, dollars_left)):
+    if (dollars_left is None and not long) or not (costs := _Costs.of(planner, bound, dollars_left)):
         return
     reply = costs.output(WHOLE_REPLY)
     running_out = costs.left < 2 * (bound + reply)
@@ -83,9 +83,9 @@ class _Costs(NamedTuple):
     output_cap: int
 
     @staticmethod
-    def of(planner: Planner, dollars_left: Decimal | None) -> _Costs | None:
+    def of(planner: Planner, bound: int, dollars_left: Decimal | None) -> _Costs | None:
         """None if input is free, or has no price."""
-        if not (rates := planner.rates()) or not rates.input:
+        if not (rates := planner.rates(bound)) or not rates.input:
             return None
         left = math.inf if dollars_left is None else _tokens_for(dollars_left, rates)
         return _Costs(left, rates, planner.output_cap)
@@ -110,7 +110,7 @@ async def _compact(
 
     At least its last `keep` bytes stay. The summariser is shown up to `share` of the rest.
     """
-    costs = _Costs.of(planner, ctx.lowlevel.headroom(Unit.USD))
+    costs = _Costs.of(planner, planner.input_bound(), ctx.lowlevel.headroom(Unit.USD))
     left = costs.left if costs else math.inf
     kept, kept_size = _tail(conversation, _tail_room(conversation, left, keep))
     room = conversation.size - kept_size - message_size(conversation.opening(""))

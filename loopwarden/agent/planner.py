@@ -61,8 +61,8 @@ class Planner:
         name = (model or self._choose()).name
         return self._conversation.input_bound(self._frames[name], self.frame_size, name)
 
-    def rates(self) -> Rates | None:
-        return self._choose().rates(self.input_bound())
+    def rates(self, input_bound: int) -> Rates | None:
+        return self._choose().rates(input_bound)
 
     async def plan(self, ctx: Context) -> None:
         """Ask for the next step. The reply is recorded, and so joins the conversation."""
