@@ -76,7 +76,7 @@ class Origin:
         folder = self._history.project(keep).folder()
         now = folder.take(self._history.end, should_stop).tree
         if (wanted := self.starting_from(now, folder.layout)) != now:
-            undo = put_back(folder, now, wanted, self._source)
+            undo = put_back(folder, now, wanted, self._history.restore_command)
             way_back = restore_command(self._store, self._source, undo)
             log(logging.WARNING, "folder_put_back", step=self._step, to_undo=way_back)
 

@@ -22,6 +22,7 @@ from loopwarden.workspace.store.merging import merge
 from loopwarden.workspace.store.outputs import output_files
 from loopwarden.workspace.store.project import Project
 from loopwarden.workspace.store.snapshots import Snapshots
+from loopwarden.workspace.wording import restore_command
 
 
 class Recorded(NamedTuple):
@@ -57,6 +58,7 @@ class History:
     """Built from the notes alone, so it lacks the tool calls."""
     name: str = ""
     """The run's id and the number of its last note, by which a restore is remembered."""
+    restore_command: str = ""
 
     @classmethod
     def of(cls, store: Store, run_id: str) -> History | None:
@@ -68,6 +70,7 @@ class History:
             if isinstance(note, Opened):
                 snapshots = snapshots_of(store, note)
                 history = cls(result.run_id, note, snapshots, note.tree, result.steps, progress=progress)
+                history.restore_command = restore_command(store, result.run_id)
                 history.versions.append(Recorded(0, note.tree, None))
             elif history and isinstance(note, Undone):
                 history.undone.append((entry.step, note))

@@ -77,7 +77,7 @@ def _restore(
         each for each in changes if layout.kept(each.path) and each.status != "D" and (paths or with_notes)
     ]
     work = snapshots.changed(now.work, [each for each in changes if not layout.left_alone(each.path)])
-    undo = put_back(folder, now.work, work, history.run_id, now.kept if notes else EMPTY)
+    undo = put_back(folder, now.work, work, history.restore_command, now.kept if notes else EMPTY)
     apply(folder, notes)
     return undo
 
@@ -101,10 +101,11 @@ def _finish(history: History, folder: Folder, own: Path) -> str:
     return delivery.before[:12]
 
 
-def put_back(folder: Folder, now: str, wanted: str, run_id: str, kept: str = EMPTY) -> str:
+def put_back(folder: Folder, now: str, wanted: str, restore: str, kept: str = EMPTY) -> str:
     """Make the folder `wanted`, and return the id of the snapshot that undoes that, with the files of `kept`.
 
-    If an earlier try was cut short, that snapshot is of the folder before the earlier try.
+    If an earlier try was cut short, that snapshot is of the folder before the earlier try. `restore` is the
+    command that restores this run's versions.
     """
     before, snapshots = now, folder.snapshots
     start, meant = snapshots.read_list("restoring") or (now, "")
@@ -119,7 +120,7 @@ def put_back(folder: Folder, now: str, wanted: str, run_id: str, kept: str = EMP
     except (WorkspaceError, OSError) as error:
         raise WorkspaceError(
             f"the restore is unfinished, though no file is half written: {error}; mend that and run it "
-            f"again, or undo it: loopwarden restore {run_id} --snapshot {undo[:12]}"
+            f"again, or undo it: {restore} --snapshot {undo[:12]}"
         ) from error
     (snapshots.path / "restoring").unlink()
     return undo[:12]
