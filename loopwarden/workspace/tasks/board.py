@@ -100,7 +100,7 @@ class Ended:
     """The bound whose share it used up, if it did."""
     cost: str = "0"
     refused: bool = False
-    """The provider refused its first request, as it does with a bad key. The whole run then halts."""
+    """The provider refused its first request. After two such turns in a row, the whole run halts."""
     held_back: bool = False
     """The list's check failed at its start, so it may do better once that passes."""
     changed_tests: list[str] = field(default_factory=list)

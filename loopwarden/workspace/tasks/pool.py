@@ -37,6 +37,9 @@ class Pool:
     ) -> None:
         self._ctx, self._copy, self._store, self._work = ctx, job.copy, job.store, work
         self._board, self._options, self._setup = board, options, setup
+        self._refused: list[str] = []
+        """The tasks whose first request has been refused in this session. The others go before them."""
+        self._last_was_refused = False
 
     async def catch_up(self) -> None:
         """Cancel the turns of tasks that the user has since changed, and settle those that have ended."""
@@ -86,8 +89,9 @@ class Pool:
 
     async def _begin_next(self) -> Card | None:
         board = self._board
-        if (card := min(board.having(Status.WAITING), key=lambda each: each.round, default=None)) is None:
+        if not (waiting := board.having(Status.WAITING)):
             return None
+        card = min(waiting, key=lambda each: (each.task.key in self._refused, each.round))
         last = card.last
         draft = await blocking(self._work.with_work, last.start, last.work) if last and last.work else ""
         goal = "" if self._ctx.goal == list_goal(board.file) else self._ctx.goal
@@ -151,7 +155,9 @@ class Pool:
             return error
         await self._settle(card, result)
         assert card.last and card.turn
-        if card.last.refused:
+        is_the_second, self._last_was_refused = self._last_was_refused, card.last.refused
+        self._refused += [card.task.key] if card.last.refused else []
+        if card.last.refused and is_the_second:  # one may be refused for what it says, as by a filter
             return self._ctx.lowlevel.halt(Reason.PROVIDER_REFUSED, result.detail)
         bound = card.last.ran_out
         had_all_that_is_left = bound and bound not in card.turn.share

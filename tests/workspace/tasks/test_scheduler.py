@@ -331,15 +331,24 @@ def test_what_the_check_writes_is_no_work_and_no_conflict(folder):
 
 
 @slow
-def test_a_refused_key_parks_the_whole_run_and_fails_no_task(folder):
-    fill(folder, {"TODO.md": todo("A", "B", "C")})
-    refusal = ModelError("the key was revoked", Fault.FATAL, billed=False)
-    runner = agent(
-        folder, ByTask({"A": writes("a"), "B": [refusal, *writes("b")], "C": writes("c")}, price=(1, 1))
-    )
+@pytest.mark.parametrize("curable", [True, False])
+def test_a_provider_that_refuses_all_parks_the_whole_run_and_fails_no_task(folder, curable):
+    repository(folder, {"TODO.md": todo("A", "B", "C")})
+    refusal = ModelError("the key was revoked", Fault.FATAL, billed=False, curable=curable)
+    scripts = {"A": writes("a"), "B": [refusal, *writes("b")], "C": [refusal] * (not curable) + writes("c")}
+    runner = agent(folder, ByTask(scripts, price=(1, 1)), branch="night")
     parked = runner.run(run_id=RUN)
     assert (parked.stop_reason, parked.headline) == (Reason.PROVIDER_REFUSED, "1 of 3 tasks done, 2 left")
     assert "revoked" in parked.detail and runner.resume(RUN).state == "complete"
+    assert subjects(folder) == ["A", "B", "C"]
+
+
+@slow
+def test_a_task_that_the_provider_refuses_fails_alone(folder):
+    fill(folder, {"TODO.md": todo("Filtered", "B")})
+    refusal = ModelError("it is against the usage policy", Fault.FATAL, billed=False)
+    result = run(folder, ByTask({"Filtered": [refusal] * 2, "B": writes("b")}, price=(1, 1)))
+    assert result.headline == "1 of 2 tasks done, 1 failed" and "policy" in tasks()["Filtered"].reason
 
 
 @slow
