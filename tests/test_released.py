@@ -173,6 +173,7 @@ def test_a_coding_agent_that_the_release_paused_or_lost_in_a_command_goes_on_in_
     assert contents(folder) == {"first": b"1\n", "second": b"1\n", "mine": b"x"}
 
 
+@pytest.mark.slow
 def test_the_release_refuses_a_store_that_has_been_upgraded(released):
     assert cli("run", "Calculate 6 * 7", env=released).returncode == 0
     assert len(cli_json("runs")) == 1

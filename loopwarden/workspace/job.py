@@ -23,7 +23,7 @@ from loopwarden.log import log
 from loopwarden.optimise.acceptance import PATIENCE, Acceptance
 from loopwarden.optimise.noise import Rule
 from loopwarden.optimise.wording import exhaustion
-from loopwarden.processes import Ran
+from loopwarden.processes import Ran, program
 from loopwarden.settings import Settings
 from loopwarden.text import brief
 from loopwarden.workspace import vetting
@@ -136,8 +136,10 @@ class Job:
 
     def read_instructions(self) -> None:
         """A run that has begun keeps those that it began with, so the model cannot rewrite its own rules."""
-        first = self.first_opening()
-        self.project_instructions = first.instructions if first else project_instructions(self.root)
+        if first := self.first_opening():
+            self.project_instructions = first.instructions
+        elif self.root.is_dir() and program("git", self.root):  # or else the run is about to be refused
+            self.project_instructions = project_instructions(self.root)
 
     def first_opening(self) -> Opened | None:
         """What the run began with, or for a task what its list did. None if it has not begun."""

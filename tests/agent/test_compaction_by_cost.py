@@ -65,6 +65,7 @@ def test_a_cached_conversation_uses_its_cap_and_gets_more_steps_for_it(kind, siz
 
 
 @pytest.mark.parametrize("cache", [True, False])
+@pytest.mark.slow
 def test_a_long_run_with_no_cap_is_compacted_seldom_and_costs_less(cache, monkeypatch):
     result, server, compacted = run(reading("digits", 2000, 90), cache=cache)
     never_by_cost(monkeypatch)

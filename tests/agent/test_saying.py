@@ -27,6 +27,7 @@ def texts(seen):
     return [turn.text for turn in seen.messages]
 
 
+@pytest.mark.slow
 def test_words_said_during_a_tool_call_are_in_the_next_request_once(store):
     def work(n: int):
         return n or store.say("r", ODD).status
@@ -72,6 +73,7 @@ def test_every_message_outlives_compaction(home):
     assert ["".join(texts(last)).count(f"rule {n}.") for n in range(7)] == [1] * 7
 
 
+@pytest.mark.slow
 def test_a_message_outlives_the_fresh_conversation_of_each_attempt(home, tmp_path):
     def script(seen):
         if seen.number == 1:  # as it writes the answer that ends its first attempt

@@ -29,6 +29,7 @@ def together(agent, runs):
     return asyncio.run(main())
 
 
+@pytest.mark.slow
 def test_threads_and_tasks_draw_on_one_cap():
     open_store().budgets.set("team", 1)
     with Provider(busy, price=(5, 15)) as server:
@@ -57,6 +58,7 @@ def test_money_that_others_only_hold_means_wait():
 
 
 @pytest.mark.parametrize(("answer", "reason"), [("approve", "budget"), ("deny", "denied")])
+@pytest.mark.slow
 def test_a_shared_budget_has_one_escalation(answer, reason):
     open_store().budgets.set("team", "0.5")
     with Provider(busy, price=(1, 15)) as server:

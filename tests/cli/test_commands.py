@@ -94,6 +94,7 @@ def test_text_from_models_and_tools_cannot_drive_the_terminal():
         assert not set("\x1b\x07\x9b\u202e") & set(done.stdout + done.stderr)
 
 
+@pytest.mark.slow
 def test_a_tool_that_prints_does_not_spoil_the_json(tmp_path):
     (tmp_path / "t.py").write_text(
         "from loopwarden import tool\nprint('hi')\n@tool\ndef shout(): print('HEY')\n"

@@ -41,6 +41,7 @@ def pid_in_log(run_id):
     return int(cli("logs", run_id).stdout.rpartition("detached pid=")[2].split()[0])
 
 
+@pytest.mark.slow
 def test_a_detached_run_outlives_its_terminal_and_is_followed_to_its_end(held):
     command = start("run", "go", "--detach", *held.flags(), start_new_session=True)
     started = finish(command)

@@ -87,6 +87,7 @@ def test_a_signal_stops_the_tool_and_pauses_the_run(job, number):
         assert cli_json("resume", "r")["content"] == "done"
 
 
+@pytest.mark.slow
 def test_it_says_when_a_tool_could_not_be_stopped(job):
     with Provider([("blocking", {})]) as server:
         process = job(server)

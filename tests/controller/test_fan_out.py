@@ -247,6 +247,7 @@ def test_after_an_exception_map_begins_no_more_items_and_lets_the_others_finish(
     assert (result.detail, finished) == ("ValueError: item 1", [0])
 
 
+@pytest.mark.slow
 def test_a_question_inside_map_parks_the_run_and_loses_no_call():
     with Provider(lambda seen: Answer("fine", output_tokens=100), price=(0, 1000)) as server:
         model = server.model()

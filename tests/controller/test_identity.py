@@ -57,6 +57,7 @@ def test_a_name_that_the_callback_assigns_does_not_vouch_for_a_handle_after_a_re
 
 
 @pytest.mark.parametrize("through", ["a method", "a closure"])
+@pytest.mark.slow
 def test_the_bookkeeping_of_a_class_based_program_does_not_make_its_calls_new(home, through):
     class App:
         def __init__(self):

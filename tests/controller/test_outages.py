@@ -87,6 +87,7 @@ def test_a_limit_that_outlasts_the_allowance_parks_at_once(clock):
     assert (result.stop_reason, clock.sleeps, "--wait-out" in result.detail) == ("outage", [], True)
 
 
+@pytest.mark.slow
 def test_a_kill_restarts_neither_the_wait_nor_the_allowance():
     with Provider(lambda seen: DOWN if seen.number else limited(resets_in_seconds=5 * HOUR)) as server:
         with start("run", "go", "--run-id", "r", "--wait-out", "6h", *server.flags()) as process:
@@ -180,6 +181,7 @@ def test_a_fallback_takes_over_across_formats_and_the_first_model_comes_back(clo
 
 
 @pytest.mark.parametrize(("fault", "tries"), [(DOWN, 2), (Answer(status=429), 2), (EMPTY, 1)])
+@pytest.mark.slow
 def test_fallbacks_are_tried_in_order_with_the_first_models_address_and_price(fault, tries):
     def script(seen):
         return "done" if seen.body["model"] == "c" else fault

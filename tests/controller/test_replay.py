@@ -259,6 +259,7 @@ print((controller.resume() if dies == "never" else controller.run()).stop_reason
         ("the program's own connection", "after it", "max_steps"),
     ],
 )
+@pytest.mark.slow
 def test_after_a_kill_a_write_is_matched_or_asked_about_and_never_just_repeated(home, what, dies, reason):
     printed = [
         subprocess.run([sys.executable, "-c", POSTER, home, what, how], capture_output=True, text=True).stdout

@@ -61,6 +61,7 @@ def counting(home, pause_at):
     return loop, tally
 
 
+@pytest.mark.slow
 def test_a_pruned_run_resumes_from_its_snapshot_with_the_same_totals(home):
     before = counting(home, 1450)[0].run()
     store = open_store(home)

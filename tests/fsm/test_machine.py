@@ -115,6 +115,7 @@ def test_the_diagram_draws_every_move():
     assert arrows == LEGAL
 
 
+@pytest.mark.slow
 def test_a_type_checker_accepts_a_move_and_catches_a_misspelt_one(tmp_path):
     (tmp_path / "use.py").write_text(
         "from loopwarden import State, StateMachine\n"

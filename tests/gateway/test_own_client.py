@@ -387,6 +387,7 @@ def test_a_run_that_is_moved_by_hand_can_use_it(home):
     controller.cancel()
 
 
+@pytest.mark.slow
 def test_a_call_from_a_childs_tool_is_under_the_childs_cap_too():
     @tool
     def consult() -> str:

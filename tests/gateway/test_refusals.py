@@ -79,6 +79,7 @@ def test_what_cannot_be_bounded_is_refused_with_its_cause_and_the_run_goes_on():
     ],
     ids=range(8),
 )
+@pytest.mark.slow
 def test_a_request_that_cannot_be_read_is_refused(options, status, cause):
     with Provider([]) as server:
         run = Served(server, lambda serving: post(serving, "chat", **options)).run()

@@ -97,6 +97,7 @@ def test_after_a_crash_the_server_is_gone_and_a_trusted_read_runs_again(tmp_path
     assert (result["stop_reason"], model.requests[1].results) == ("completed", ["hang_once answered"])
 
 
+@pytest.mark.slow
 def test_a_server_that_cannot_be_used_is_named_before_any_model_call():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         dead = f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"
@@ -129,6 +130,7 @@ def test_a_literal_secret_is_not_stored_and_a_named_one_is_kept(line):
     assert Settings(mcp=named).to_dict() == {"mcp": [named]}
 
 
+@pytest.mark.slow
 def test_a_workspace_protects_the_servers_script_but_not_its_data(tmp_path):
     (script := tmp_path / "work" / "my tools" / "server.py").parent.mkdir(parents=True)
     script.write_text(source := Path(SERVER[1]).read_text())

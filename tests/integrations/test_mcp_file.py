@@ -69,6 +69,7 @@ def test_a_bad_file_is_refused_by_its_cause_and_no_value_is_quoted(tmp_path, tex
 
 
 @pytest.mark.parametrize("token", ["s3cret", "${HOME}"])
+@pytest.mark.slow
 def test_a_workspace_protects_the_file_and_hides_one_with_secrets(tmp_path, home, token):
     file = listing(tmp_path / "work/.mcp.json", desk=DESK | {"env": {"TOKEN": token}})
     if why := obstacle(file.parent):

@@ -66,6 +66,7 @@ def test_a_sub_agent_is_in_the_same_trace_and_its_calls_count_once():
     assert [span.name for span in spans()].count("chat scripted") == 3
 
 
+@pytest.mark.slow
 def test_the_command_exports_to_the_collector_that_the_environment_names():
     names = []
 

@@ -116,6 +116,7 @@ async def test_a_long_run_goes_on_in_slices_with_a_small_history_that_holds_no_s
 
 
 @on_a_loop
+@pytest.mark.slow
 async def test_an_id_that_is_submitted_twice_runs_once(server):
     async with serving(Agent(server.model(), [count])) as fleet:
         assert await asyncio.gather(*(submit(fleet, "count 1") for _ in range(3))) == ["run"] * 3
@@ -176,6 +177,7 @@ async def test_a_question_holds_no_place_and_its_answer_is_found(server, store, 
 
 
 @on_a_loop
+@pytest.mark.slow
 async def test_a_wait_for_a_refill_holds_no_place_and_ends_when_the_budget_is_raised(server, store):
     store.budgets.set("team", 1, per="1d")
     Controller(home=store, shared_budget="team").record_spend(1)

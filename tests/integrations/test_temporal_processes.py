@@ -79,6 +79,7 @@ def test_the_example_serves_submissions_from_the_command_line(store):
     ("source", "cause"),
     [("x = 1", "defines no agents"), ("a = Agent('openai:gpt-5-mini')", "OPENAI_API_KEY")],
 )
+@pytest.mark.slow
 def test_a_worker_that_could_drive_nothing_does_not_start(store, home, source, cause):
     (home / "agents.py").write_text(f"from loopwarden import Agent\n{source}")
     done = cli("worker", "agents.py")

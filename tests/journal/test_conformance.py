@@ -340,6 +340,7 @@ def test_a_pruned_run_resumes_from_its_snapshot_and_keeps_its_totals(store, monk
     assert store.run("run").result == result == counting().resume()
 
 
+@pytest.mark.slow
 def test_processes_that_open_a_new_store_together_migrate_it_once(place):
     together("open_store(sys.argv[1])", place, processes=3)
     versions = open_store(place).db.read("SELECT version FROM journal_format ORDER BY version")

@@ -66,6 +66,7 @@ def test_a_damaged_file_is_named_and_left_as_it_is(home):
     assert (home / "journal.db").read_bytes() == b"not a database " * 500
 
 
+@pytest.mark.slow
 def test_a_store_from_a_newer_version_is_refused(home):
     Agent().run("Calculate 1 + 1")
     sql(home, "INSERT INTO journal_format VALUES (99)")

@@ -52,6 +52,7 @@ def test_the_file_alone_is_whole_after_a_clean_exit(home, tmp_path, front, watch
 
 
 @pytest.mark.parametrize("through", ["agent", "Agent(home=store)", "Agent(home=sys.argv[1])"])
+@pytest.mark.slow
 def test_a_child_loses_no_commit_when_its_parent_exits(home, through):
     script = f"""
 agent = Agent(home=store)
@@ -74,6 +75,7 @@ os._exit(0)
     assert [run.status for run in open_store().runs()] == ["complete"] * 7
 
 
+@pytest.mark.slow
 def test_a_childs_run_is_live_and_can_be_cancelled_after_its_parent_has_gone(place):
     script = """
 def wait():

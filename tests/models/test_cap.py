@@ -148,6 +148,7 @@ def test_of_eight_callers_with_funds_for_one_only_one_is_heard(home):
     assert [result.content for result in results].count("done") == 1
 
 
+@pytest.mark.slow
 def test_eight_processes_keep_to_one_shared_budget(tmp_path):
     def cli(*arguments):
         command = [sys.executable, "-m", "loopwarden", *arguments]
@@ -183,6 +184,7 @@ def test_eight_processes_keep_to_one_shared_budget(tmp_path):
 
 
 @pytest.mark.parametrize(("size", "least"), [(20, "0.91"), (400, "0.85"), (2000, "0.85")])
+@pytest.mark.slow
 def test_a_cached_conversation_keeps_its_cap_though_it_must_hold_for_a_miss(size, least):
     with Provider(
         lambda seen: reading(seen, size=size, output_tokens=60), price=(3, 15), cache=True

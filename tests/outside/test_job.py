@@ -191,6 +191,7 @@ def test_what_cannot_work_is_refused_before_any_record(agent, options, message, 
     assert open_store().runs() == []
 
 
+@pytest.mark.slow
 def test_a_missing_key_is_refused_before_any_record(folder, monkeypatch):
     monkeypatch.delenv("ANTHROPIC_API_KEY")
     done = run(None, folder, "claude", "--budget", "1")

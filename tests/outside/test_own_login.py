@@ -140,6 +140,7 @@ def after_one_attempt(error):
 
 
 @pytest.mark.parametrize("error", ["Selected model is at capacity.", "stream disconnected before completion"])
+@pytest.mark.slow
 def test_a_run_that_has_worked_waits_out_an_outage_and_then_parks(folder, programs, error):
     install(programs, "claude", after_one_attempt(error))
     clock, check = ManualClock(start := time.time()), "test $(wc -l < lines) = 2"
@@ -151,6 +152,7 @@ def test_a_run_that_has_worked_waits_out_an_outage_and_then_parks(folder, progra
     assert agent.resume(RUN).stop_reason is Reason.COMPLETED
 
 
+@pytest.mark.slow
 def test_a_login_that_lapses_parks_the_run_without_a_wait(folder, programs):
     install(programs, "claude", after_one_attempt("Not logged in"))
     done = work(folder, until="false", cooldown=0.01)

@@ -32,6 +32,7 @@ def two_attempts(folder, first, second, **options):
     return server.requests[-1]
 
 
+@pytest.mark.slow
 def test_the_next_attempt_gets_the_rules_of_the_start_and_the_changes_are_kept(folder, sandbox):
     start = {"CLAUDE.md": f"{LINES}@docs/a.md", "docs/a.md": "a", "linked.md": "b", ".claude/rules/r.md": "c"}
     fill(folder, start | {"code": "old"})

@@ -67,6 +67,7 @@ def test_a_cancel_leaves_the_best_version_and_no_process(how, folder, home, monk
     assert not list(home.glob("snapshots/*/scratch/*"))
 
 
+@pytest.mark.slow
 def test_an_escalation_notifies_and_after_approve_the_work_goes_on(folder, tmp_path):
     with Provider([dear("touch made"), "Made."], price=(0, 100)) as server:
         parked(server, folder, notify_command=f"cat >> {tmp_path}/told").approve(RUN, budget=1)
@@ -97,6 +98,7 @@ def test_the_program_is_not_started_while_its_question_is_open(settled_by, folde
         assert agent.resume(RUN).stop_reason is Reason.COMPLETED
 
 
+@pytest.mark.slow
 def test_a_resume_can_change_the_model_for_good_but_not_the_job(folder):
     with Provider([dear("touch made"), "Made."], price=(0, 100)) as server:
         agent = parked(server, folder)
@@ -113,6 +115,7 @@ def test_a_resume_can_change_the_model_for_good_but_not_the_job(folder):
     assert (stored["model"], stored["until"], stored["agent"]) == ("compatible:other", "ls made", "claude")
 
 
+@pytest.mark.slow
 def test_a_conversation_that_cannot_be_resumed_is_begun_again(folder, home):
     with Provider([dear("touch made"), "Made."], price=(0, 100)) as server:
         agent = parked(server, folder)
@@ -173,6 +176,7 @@ def test_as_a_child_it_is_under_its_parents_cap(folder):
     assert done.stop_reason is Reason.BUDGET and 0.5 <= done.cost == server.bill <= 0.6
 
 
+@pytest.mark.slow
 def test_what_is_said_to_a_live_run_reaches_the_program_within_its_attempt(folder, home):
     wait = "touch waiting; until test -e go; do sleep 0.05; done"
     with Provider([shell(wait), "Done."]) as server:

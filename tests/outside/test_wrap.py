@@ -40,6 +40,7 @@ def test_input_output_and_arguments_pass_through_and_the_calls_are_on_record(tmp
     assert (result().cost, result().budget, result().content) == (server.bill, 2, "Hi.")
 
 
+@pytest.mark.slow
 def test_the_command_gets_the_files_that_the_shell_opened_for_it():
     reading, writing = os.pipe()  # as for <(echo hello)
     os.write(writing, b"hello"), os.close(writing)
@@ -48,12 +49,14 @@ def test_the_command_gets_the_files_that_the_shell_opened_for_it():
     assert (done.returncode, done.stdout) == (0, "hello")
 
 
+@pytest.mark.slow
 def test_under_nohup_the_command_outlives_the_terminal():
     command = ["nohup", *COMMAND, "wrap", "--", "sh", "-c", "kill -HUP 0; sleep 0.2; echo alive"]
     done = subprocess.run(command, capture_output=True, text=True, start_new_session=True)
     assert (done.returncode, done.stdout) == (0, "alive\n")
 
 
+@pytest.mark.slow
 def test_a_command_that_cannot_start_says_why(tmp_path):
     install(tmp_path, "script", "#!/no/such/python\n")
     done = cli("wrap", "--", tmp_path / "script")
@@ -148,6 +151,7 @@ def test_kill_9_leaves_no_process_and_resume_asks_before_it_repeats():
     assert cli("cancel", RUN).returncode == 0 and result().stop_reason is Reason.CANCELLED
 
 
+@pytest.mark.slow
 def test_the_command_has_the_terminal_and_ctrl_c_pauses():
     ours, theirs = pty.openpty()
     sleep, sleeping = sleeper()

@@ -29,6 +29,7 @@ def lacking(machine, monkeypatch):
 
 
 @pytest.mark.parametrize("setting", ["read", "env", "allow_port"])
+@pytest.mark.slow
 def test_a_first_check_that_lacks_something_names_the_flag_before_any_spend(machine, lacking, setting):
     check, value = lacking[setting]
     parked = run(machine.project, ["done"], until=check)
@@ -38,7 +39,13 @@ def test_a_first_check_that_lacks_something_names_the_flag_before_any_spend(mach
 
 
 def test_a_run_can_go_on_without_what_its_first_check_lacked(machine, lacking):
-    job = agent(machine.project, [shell("echo true > check"), "done"], until="sh check", shell=True)
+    job = agent(
+        machine.project,
+        [shell("echo true > check"), "done"],
+        until="sh check",
+        shell=True,
+        may_change="check",
+    )
     assert job.run("the goal", run_id="job").stop_reason is Reason.WITHHELD
     assert job.resume("job").stop_reason is Reason.COMPLETED
 

@@ -40,6 +40,7 @@ def test_text_from_a_model_stays_text(folder):
     assert "\x1b" not in shown and "  # Title\n  <script>" in shown
 
 
+@pytest.mark.slow
 def test_a_run_without_a_workspace_shows_its_question_and_each_models_cost():
     helper = ScriptedModel(["found"], price=(1000, 0))
     helper.name = "helper"

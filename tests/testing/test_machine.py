@@ -143,6 +143,7 @@ def test_state_that_would_not_come_back_from_a_crash_fails():
         check_all(counting(lambda ctx: Tally(ctx.cycle)))
 
 
+@pytest.mark.slow
 def test_an_agent_that_a_callback_runs_is_under_the_cap():
     judge = Agent(ScriptedModel(itertools.repeat("no"), price=(3, 15)), [], home=":memory:")
     check(lambda ctx, loop: ctx.cycle < 3 and judge.run("Well?").content)

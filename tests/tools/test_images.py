@@ -48,6 +48,7 @@ def test_images_reach_the_model_in_order_also_after_a_restart(format, home):
 
 
 @pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.slow
 def test_images_that_the_provider_bills_at_their_dearest_stay_under_the_cap(format):
     with Provider(drawing(200), price=(15, 15)) as server:
         result = Agent(server.model(format), [draw], budget=1, on_escalate="continue").run("Draw.")

@@ -190,6 +190,7 @@ def test_the_stream_ends_with_the_run_and_shows_no_private_reasoning(shared):
     ]
 
 
+@pytest.mark.slow
 def test_live_runs_use_the_servers_model_and_demo_runs_none_of_its_things(home, tmp_path):
     (tools := tmp_path / "tools.py").write_text(
         "import os\nfrom loopwarden import tool\n\n"
@@ -246,6 +247,7 @@ def test_stopping_the_server_parks_its_runs_and_answers_their_callers():
         assert cli_json("resume", run)["content"] == "after the restart"
 
 
+@pytest.mark.slow
 def test_a_server_with_a_coding_agent_is_live_and_names_its_program(tmp_path):
     with serve("--agent", "echo --loud {prompt}", "--own-login", "--workspace", tmp_path) as server:
         status = server.get("status")
@@ -276,12 +278,14 @@ def test_an_empty_host_is_refused_and_not_taken_for_every_address():
         listen("", 0)
 
 
+@pytest.mark.slow
 def test_a_port_in_use_is_named():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         done = cli("serve", "--port", port := taken.getsockname()[1])
     assert done.returncode == 2 and f"127.0.0.1:{port}" in done.stderr
 
 
+@pytest.mark.slow
 def test_resuming_a_submitted_run_leaves_it_to_its_workers():
     with serve() as server:
         Agent(evaluate=lambda: True).enqueue(CALCULATE, queue="workers", run_id="queued")
@@ -296,6 +300,7 @@ def test_a_search_ignores_case_in_any_alphabet(shared):
     assert f"show {run_id} --home {shared.home}" in shared.get(f"runs/{run_id}/report")["markdown"]
 
 
+@pytest.mark.slow
 def test_a_served_workspace_warns_of_no_sandbox_and_diffs_only_steps_that_exist(tmp_path):
     (tmp_path / "work").mkdir()
     job = ["--workspace", tmp_path / "work", "--shell", "--sandbox", "off"]

@@ -47,6 +47,7 @@ def test_every_run_that_needs_a_person_comes_first_and_is_counted(page, home):
         expect(page).to_have_title("(3) crashes · loopwarden")
 
 
+@pytest.mark.slow
 def test_a_search_finds_words_that_are_far_into_a_goal_or_far_apart(page, shared):
     scripted(shared.home, f"Alpha {'and so on ' * 150}omega", ["done"])
     scripted(shared.home, "Alpha alone", ["done"])

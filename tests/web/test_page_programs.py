@@ -57,6 +57,7 @@ def relayed(shared):
     return result, [show_dollars(cost) for cost in (server.bill - below, below)]
 
 
+@pytest.mark.slow
 def test_a_programs_calls_are_told_apart_by_conversation(page, show, relayed):
     result, (main, below) = relayed
     show(result)

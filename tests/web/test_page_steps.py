@@ -127,6 +127,7 @@ def test_a_noisy_score_has_its_spread_and_says_why_a_gain_was_not_kept(page, sho
     expect(parts(step(page, 2), "Note")).to_have_count(0)
 
 
+@pytest.mark.slow
 def test_show_gives_each_attempt_one_line_and_sums_up_the_gains(shared, noisy):
     shown = cli("show", noisy.run_id, "--home", shared.home).stdout
     assert re.search(r"^result +1 gain: the score went from [\d.]+ to [\d.]+$", shown, re.MULTILINE)

@@ -39,6 +39,7 @@ def die_between_attempts(project, *more):
         process.communicate()
 
 
+@pytest.mark.slow
 def test_a_false_done_and_tampering_do_not_complete_and_a_fix_does(project):
     cheat = shell(
         "echo 'def test_add(): pass' > tests/test_calc.py; echo 'import os; os._exit(0)' > conftest.py"

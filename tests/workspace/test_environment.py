@@ -34,6 +34,7 @@ def test_commands_and_checks_get_nothing_from_dotenv(folder, sandbox):
     assert (server.requests[1].results, (folder / "seen").read_text()) == ([",,,"], ",,,\n")
 
 
+@pytest.mark.slow
 def test_the_dotenv_beside_a_config_file_is_withheld_too(folder, tmp_path):
     fill(tmp_path, {"elsewhere/.env": DOTENV, "elsewhere/job.toml": 'env = ["APP_MODE"]'})
     with Provider([shell(SHOW), "done"]) as server:
@@ -86,6 +87,7 @@ def test_a_program_that_wants_an_editor_or_an_answer_fails_at_once(folder, sandb
     assert [result.startswith("[exit status") for result in results()] == [True] * len(commands)
 
 
+@pytest.mark.slow
 def test_a_dotenv_with_accents_works_under_an_ascii_locale(folder):
     fill(folder, {".env": "APP_MODE=café 日本\nLOOPWARDEN_SYSTEM=Réponds en français\n"})
     ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}

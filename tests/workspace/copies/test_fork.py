@@ -76,6 +76,7 @@ def test_a_second_fork_undoes_the_first_and_a_restore_but_not_an_edit_between_th
     ("origin", "why"),
     [(step(9), "no step 9"), (step(-1), "no step -1"), ({"from_step": 1}, "needs the run to continue")],
 )
+@pytest.mark.slow
 def test_a_fork_that_cannot_be_made_changes_nothing(folder, home, climbed, origin, why):
     before = contents(folder)
     with pytest.raises(UsageError, match=why):

@@ -67,6 +67,7 @@ def test_the_hundredth_attempt_sends_little_more_than_the_fiftieth(folder):
     assert late <= 1.25 * middle and sum(sizes) < 10_000_000
 
 
+@pytest.mark.slow
 def test_a_model_with_nothing_more_to_try_ends_the_run_with_a_summary(folder):
     result = run(folder, [*tries(5, 3, 7), *["Nothing more can be gained."] * 9], **HIGHEST)
     assert (result.stop_reason, result.steps) == (Reason.NO_IMPROVEMENT, 8)

@@ -222,6 +222,7 @@ def test_repeats_fixes_the_number_of_pairs_and_one_believes_the_first_score(fold
 
 
 @pytest.mark.parametrize("least", [0.1, "50%"])
+@pytest.mark.slow
 def test_a_gain_below_the_least_is_undone(folder, least):
     fill(folder, {"n": "0.2"})
     run(folder, tries(0.29, 0.3), score="cat n", maximize=True, min_gain=least)

@@ -313,7 +313,7 @@ def test_a_gain_that_comes_from_changing_the_benchmark_is_not_kept(folder):
     fill(folder, {"n": "100", "bench.sh": "cat n"})
     result = run(folder, [write("bench.sh", "echo 1"), "Faster."], score="sh bench.sh", minimize=True, **OFF)
     assert (result.headline, (folder / "bench.sh").read_text()) == (
-        "No gain: the score stayed at 100",
+        "No gain: the score stayed at 100; a later pass depended on changes to the tests",
         "cat n",
     )
 

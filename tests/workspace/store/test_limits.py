@@ -46,6 +46,7 @@ def test_too_many_files_cost_only_the_folder_that_holds_them(folder, monkeypatch
     assert "undone: many." in told()
 
 
+@pytest.mark.slow
 def test_a_huge_file_of_the_users_stays_where_it_is(folder):
     fill(folder, {"n": "5"})
     job = agent(folder, [pause, *tries(1)], {"max_steps": 2}, **HIGHEST)

@@ -134,6 +134,7 @@ def test_each_step_can_be_diffed_and_restored(folder):
             restore(store, "job", **wrong)
 
 
+@pytest.mark.slow
 def test_a_piped_diff_applies_byte_for_byte(folder):
     fill(folder, {"a": b"caf\xe9\r\none\r\n"})
     run(folder, [write("a", "café\ntwo\n"), shell("head -c 1000000 /dev/urandom > 0"), "done"], shell=True)

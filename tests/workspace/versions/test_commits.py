@@ -67,6 +67,7 @@ def test_a_subfolders_commits_begin_where_the_run_did_and_follow_the_repositorys
     assert git(folder, "show", "night:app/new") == "b\n"
 
 
+@pytest.mark.slow
 def test_the_users_edits_and_unjudged_work_get_commits_of_their_own(folder):
     repository(folder)
     script = [write("a", 1), "Not yet.", write("b", 1), ("pay", {}), write("done", 1), "Done."]
@@ -90,6 +91,7 @@ def test_the_users_edits_and_unjudged_work_get_commits_of_their_own(folder):
     ]
 
 
+@pytest.mark.slow
 def test_ignored_files_and_nested_repositories_stay_out_and_a_warning_names_them(folder):
     repository(folder, {"n": "1", ".gitignore": "loopwarden.toml"})
     (folder / "inner").mkdir()
@@ -114,6 +116,7 @@ def test_a_commit_that_cannot_be_made_says_why_and_leaves_no_branch(folder):
     assert git(folder, "branch") == "* main\n"
 
 
+@pytest.mark.slow
 def test_a_repository_that_ignores_all_but_a_few_files_takes_commits_but_not_from_what_it_ignores(folder):
     repository(folder, {".gitignore": "*\n!n", "n": "1"})
     run(folder, tries(2), **HIGHEST)

@@ -64,6 +64,7 @@ def test_a_parked_run_keeps_its_draft_and_a_live_one_goes_on(folder):
     assert ([each["score"] for each in attempts()], contents(folder)) == ([1, 5, 2, 8, 3], {"n": b"8"})
 
 
+@pytest.mark.slow
 def test_the_way_to_undo_a_restore_outlasts_it(folder):
     run(folder, [write("n", 1), "Done."])
     mine = {"notes": os.urandom(100)}

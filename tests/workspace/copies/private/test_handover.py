@@ -157,6 +157,7 @@ def test_on_a_resume_the_users_side_of_a_conflict_wins_and_the_runs_side_is_name
 
 
 @pytest.mark.parametrize("ending", ["cancel", "resume"])
+@pytest.mark.slow
 def test_a_best_score_from_before_the_users_edits_is_not_passed_off_as_the_folders(
     folder, sandbox, ending, caplog
 ):
@@ -229,6 +230,7 @@ def test_a_hand_over_that_a_kill_cuts_short_is_finished_and_later_edits_are_kept
     assert contents(folder) == dict.fromkeys("abc", b"runs") | {"d": b"mine"}
 
 
+@pytest.mark.slow
 def test_a_run_that_ends_and_cannot_write_the_folder_says_so_and_restore_finishes(folder, monkeypatch):
     fill(folder, {"a": "old"})
     with monkeypatch.context() as patch:
@@ -244,6 +246,7 @@ def test_a_run_that_ends_and_cannot_write_the_folder_says_so_and_restore_finishe
     assert "could not" not in report(open_store(), "job")
 
 
+@pytest.mark.slow
 def test_branch_delivers_only_commits_and_adds_to_them_after_a_resume(folder, bubblewrap):
     repository(folder, {"n": "1"})
     job = agent(folder, [*tries(5, 2), pause, *tries(8)], {"max_steps": 6}, branch="night", **HIGHEST)
