@@ -145,6 +145,7 @@ def test_cargo_builds_from_the_users_cache(project, machine, monkeypatch):
         git(library, *words)
     needs = f'[dependencies]\none = {{ git = "file://{library}" }}\n'
     fill(project, {"Cargo.toml": manifest("app") + needs, ".gitignore": "target/\n"})
-    fill(project, {"src/lib.rs": "#[test]\nfn adds() { assert_eq!(one::N + 40, 42); }\n"})
+    code = "pub const SUM: u8 = one::N + 40;\n#[test]\nfn adds() { assert_eq!(SUM, 42); }\n"
+    fill(project, {"src/lib.rs": code})
     as_the_user(project, "cargo test --no-run")
     work(project, "sed -i s/40/41/ src/lib.rs", "cargo test", ["src/lib.rs"])
