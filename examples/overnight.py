@@ -58,11 +58,17 @@ SCRIPT = [
 ]
 
 
+def has_bubblewrap():
+    trial = "bwrap --unshare-all --ro-bind / / true"
+    return subprocess.run(trial, shell=True, capture_output=True).returncode == 0
+
+
 def main():
     with tempfile.TemporaryDirectory() as scratch:
         folder = shutil.copytree(SAMPLE, Path(scratch, "sample"))
         home, check = Path(scratch, "home"), f"{shlex.quote(sys.executable)} check.py"
-        job = Workspace(folder, until=check, score=check, minimize=True, patience=3)
+        sandbox = "on" if has_bubblewrap() else "off"  # the script above is known to be harmless
+        job = Workspace(folder, until=check, score=check, minimize=True, patience=3, sandbox=sandbox)
         agent = Agent(ScriptedModel(SCRIPT, price=(3, 15)), tools=[], extensions=[job], budget=1, home=home)
         print("The overnight job on a sample, with a SCRIPTED model at a made-up price.\n", flush=True)
         result = agent.run("Pack the parcels into as few vans as you can", run_id="overnight")
