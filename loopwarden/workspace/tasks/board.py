@@ -33,6 +33,7 @@ from typing import Any
 
 from loopwarden.journal import Entry, Store
 from loopwarden.journal import events as ev
+from loopwarden.optimise.record import parse
 from loopwarden.text import counted
 from loopwarden.workspace.tasks.markdown import Task
 
@@ -141,15 +142,12 @@ def noted(note: Note) -> ev.Noted:
 
 
 def read(event: ev.Event) -> Note | None:
-    if not isinstance(event, ev.Noted) or event.name not in _KINDS:
-        return None
-    data: dict[str, Any] = dict(event.data)
-    try:
-        data |= {"tasks": [Task(**each) for each in data["tasks"]]} if "tasks" in data else {}
-        note: Note = _KINDS[event.name](**data)
-    except TypeError:  # anyone may record under these names
-        return None
+    note: Note | None = parse(event, _KINDS, fields=_with_tasks)
     return note
+
+
+def _with_tasks(data: dict[str, Any]) -> dict[str, Any]:
+    return data | {"tasks": [Task(**each) for each in data["tasks"]]} if "tasks" in data else data
 
 
 @dataclass

@@ -21,6 +21,7 @@ from typing import NamedTuple
 from loopwarden.errors import UsageError
 from loopwarden.log import log
 from loopwarden.textfiles import read_stream
+from loopwarden.workspace.wording import uncoloured
 
 MOST_BYTES = 500_000
 MOST_TASKS = 1_000
@@ -32,7 +33,6 @@ _ITEM = re.compile(
     rf"(?:(?:{_BULLET}|{_OUTLINE})\s*\[(?P<mark>\s*\S?\s*)\]|\[(?P<bare>[\sxX])\](?!:))(?!\()\s*(?P<title>.*)"
 )
 _STRUCK_OUT = re.compile(r"~~(?:(?!~~).)+~~\W*")
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _CHECK = re.compile(rf"(?:{_BULLET}\s+)?(\*\*|__|)check\s*(?:\1:|:\1)\s*(?P<command>.*)", re.I)
 _IN_BACKTICKS = re.compile(r"(``|`)((?:(?!\1).)+)\1(\.|\s[^`]*)?")
 
@@ -113,7 +113,7 @@ class _Page:
     def __init__(self, data: bytes, name: str) -> None:
         from markdown_it import MarkdownIt
 
-        text = _COLOUR.sub("", read_stream(io.BytesIO(data), name))  # it may be pasted from a terminal
+        text = uncoloured(read_stream(io.BytesIO(data), name))  # it may be pasted from a terminal
         self.strays: list[int] = []
         self._name, self._lines = name, list(map(_split, text.split("\n")))
         self._quoted: set[int] = set()
