@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from loopwarden import open_store
-from loopwarden.journal.database import FORMAT
+from loopwarden.journal.sql.database import FORMAT
 from tests.outside.runs import COMMAND, begin
 from tests.support import unavailable
 from tests.support.processes import cli, cli_json, start, until

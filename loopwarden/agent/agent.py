@@ -12,7 +12,7 @@ from loopwarden.agent.resume import OF_THE_MODEL, changed, from_record
 from loopwarden.agent.runner import Runner
 from loopwarden.agent.session import Parts, Session, Start
 from loopwarden.clock import Clock
-from loopwarden.controller.fallbacks import listed
+from loopwarden.controller.calling.fallbacks import listed
 from loopwarden.errors import UsageError
 from loopwarden.guards import Guard
 from loopwarden.journal import Home

@@ -15,12 +15,12 @@ from loopwarden.agent.summary import SUMMARY_TOKENS, summarise, transcript
 from loopwarden.amounts import MONEY
 from loopwarden.budget import Unit
 from loopwarden.controller import Context, Stop
-from loopwarden.controller.model_call import WHOLE_REPLY
+from loopwarden.controller.calling.model_call import WHOLE_REPLY
 from loopwarden.journal import Reason
 from loopwarden.journal import events as ev
 from loopwarden.messages import Message
 from loopwarden.models import Rates
-from loopwarden.models.token_bounds import IMAGE, message_size
+from loopwarden.models.pricing.token_bounds import IMAGE, message_size
 from loopwarden.text import cut
 
 _ATTEMPTS = 3

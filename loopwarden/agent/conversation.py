@@ -15,8 +15,8 @@ from loopwarden.guards.runner import Observation
 from loopwarden.journal import Entry
 from loopwarden.journal import events as ev
 from loopwarden.messages import FINISHES, Message, ToolCall
-from loopwarden.models.input_bound import InputBound
-from loopwarden.models.token_bounds import carried, message_size
+from loopwarden.models.pricing.input_bound import InputBound
+from loopwarden.models.pricing.token_bounds import carried, message_size
 from loopwarden.text import cut
 from loopwarden.tools.running import Outcome, failure
 

@@ -7,7 +7,7 @@ from datetime import timedelta
 from typing import Literal, TypedDict
 
 from loopwarden.amounts import Amount
-from loopwarden.controller.fallbacks import Fallback
+from loopwarden.controller.calling.fallbacks import Fallback
 from loopwarden.journal.values import OnEscalate
 
 Count = int | str | None

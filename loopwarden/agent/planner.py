@@ -10,12 +10,12 @@ from typing import Any
 from loopwarden.agent.conversation import Conversation
 from loopwarden.agent.notifications import Notifications, Step
 from loopwarden.controller import Context
-from loopwarden.controller.model_call import LEAST_REPLY, WHOLE_REPLY, ModelCall
+from loopwarden.controller.calling.model_call import LEAST_REPLY, WHOLE_REPLY, ModelCall
 from loopwarden.journal import Reason
 from loopwarden.messages import Message, ToolSpec
 from loopwarden.models import CallFailed, Fault, Model, Reply, Request
 from loopwarden.models.base import Rates, output_cap
-from loopwarden.models.token_bounds import message_size, request_size
+from loopwarden.models.pricing.token_bounds import message_size, request_size
 from loopwarden.settings import Settings
 
 

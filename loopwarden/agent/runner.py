@@ -20,8 +20,8 @@ from loopwarden.clock import Clock
 from loopwarden.concurrency import offload, run_sync
 from loopwarden.controller import Context, Slice, Wait
 from loopwarden.controller.calls import must_not_repeat
-from loopwarden.controller.children import Child, run_child
-from loopwarden.controller.parent_lookup import Parent, parent_of
+from loopwarden.controller.nesting.children import Child, run_child
+from loopwarden.controller.nesting.parent_lookup import Parent, parent_of
 from loopwarden.errors import UnknownRun, UsageError
 from loopwarden.journal import Home, Reason, Result, RunSpec, Stats, Store, open_store
 from loopwarden.journal.events import Replied

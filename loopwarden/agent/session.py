@@ -24,9 +24,9 @@ from loopwarden.budget import Thresholds
 from loopwarden.clock import Clock
 from loopwarden.concurrency import offload, run_sync
 from loopwarden.controller import Context, Controller, Slice
-from loopwarden.controller.children import drive_child, slice_under
-from loopwarden.controller.fallbacks import Fallback
-from loopwarden.controller.model_call import check_priced
+from loopwarden.controller.calling.fallbacks import Fallback
+from loopwarden.controller.calling.model_call import check_priced
+from loopwarden.controller.nesting.children import drive_child, slice_under
 from loopwarden.controller.notifier import command_files
 from loopwarden.errors import RunBusy, UsageError
 from loopwarden.fsm import State

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from loopwarden.agent.session import Start
-from loopwarden.controller.children import drive_child, slice_under
+from loopwarden.controller.nesting.children import drive_child, slice_under
 from loopwarden.fsm import State
 from loopwarden.journal import Result
 from loopwarden.tools import Tool, ToolContext, ToolError, tool

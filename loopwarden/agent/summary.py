@@ -12,7 +12,7 @@ from loopwarden.agent.planner import Overflow, Planner
 from loopwarden.controller import Context
 from loopwarden.journal import events as ev
 from loopwarden.messages import Message, Usage
-from loopwarden.models.token_bounds import message_size
+from loopwarden.models.pricing.token_bounds import message_size
 from loopwarden.text import cut
 
 SUMMARY_TOKENS = 2048

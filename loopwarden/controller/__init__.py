@@ -3,8 +3,8 @@
 from loopwarden.controller.context import Context
 from loopwarden.controller.controller import Controller
 from loopwarden.controller.driver import Slice
-from loopwarden.controller.hold import Hold
 from loopwarden.controller.interrupts import Interrupt, Stop, Wait
+from loopwarden.controller.money.hold import Hold
 
 __all__ = [
     "Context",

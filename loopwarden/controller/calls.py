@@ -15,15 +15,15 @@ from typing import Any, TypeVar
 
 from loopwarden.amounts import count
 from loopwarden.concurrency import on_event_loop, run_sync
-from loopwarden.controller import replay
+from loopwarden.controller.calling.model_call import WHOLE_REPLY, ModelCall
+from loopwarden.controller.calling.outages import LONGEST_BACKOFF
+from loopwarden.controller.calling.prompts import Prompt
+from loopwarden.controller.calling.retrying import with_retries
+from loopwarden.controller.calling.streaming import TextStream
 from loopwarden.controller.interrupts import Wait
-from loopwarden.controller.model_call import WHOLE_REPLY, ModelCall
-from loopwarden.controller.outages import LONGEST_BACKOFF
-from loopwarden.controller.prompts import Prompt
-from loopwarden.controller.retrying import with_retries
-from loopwarden.controller.return_types import restored
+from loopwarden.controller.replaying import replay
+from loopwarden.controller.replaying.return_types import restored
 from loopwarden.controller.run import Run
-from loopwarden.controller.streaming import TextStream
 from loopwarden.controller.tool_run import ToolRun
 from loopwarden.errors import UsageError
 from loopwarden.journal import Reason
@@ -32,7 +32,7 @@ from loopwarden.messages import FINISHES, Message, ToolCall, safe_name
 from loopwarden.models import HttpModel, Model, OutputError, Request
 from loopwarden.models.base import output_cap
 from loopwarden.models.http import variant_of
-from loopwarden.models.token_bounds import image_excess, message_size, patches, request_size
+from loopwarden.models.pricing.token_bounds import image_excess, message_size, patches, request_size
 from loopwarden.settings import DEFAULTS
 from loopwarden.text import brief, cut
 from loopwarden.tools import Tool, ToolError, tool
@@ -59,7 +59,7 @@ async def call_model(
         raise UsageError("max_output_tokens must be at least 1")
     read, schema = str, None
     if output not in (None, str):
-        from loopwarden.controller.outputs import output_for  # pydantic is slow to import
+        from loopwarden.controller.calling.outputs import output_for  # pydantic is slow to import
 
         wanted = output_for(output)
         read, schema = wanted.read, wanted.schema  # type: ignore[assignment]

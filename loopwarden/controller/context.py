@@ -13,15 +13,15 @@ from loopwarden.amounts import Amount, seconds
 from loopwarden.budget import BudgetAction, Quote, Spend, Unit
 from loopwarden.concurrency import on_event_loop
 from loopwarden.controller import calls
-from loopwarden.controller.hold import Hold
+from loopwarden.controller.calling.prompts import CallKeywords, Messages, Prompt
 from loopwarden.controller.interrupts import Stop
 from loopwarden.controller.listeners import Listeners
 from loopwarden.controller.lowlevel import LowLevel
 from loopwarden.controller.manual import Manual
 from loopwarden.controller.mapping import side_by_side
-from loopwarden.controller.prompts import CallKeywords, Messages, Prompt
+from loopwarden.controller.money.hold import Hold
+from loopwarden.controller.replaying.scope import CURRENT
 from loopwarden.controller.run import Run
-from loopwarden.controller.scope import CURRENT
 from loopwarden.errors import StoreError, UsageError
 from loopwarden.fsm import State
 from loopwarden.guards import Verdict

@@ -15,15 +15,15 @@ from loopwarden.amounts import Amount, count, dollars, finite, limit, seconds
 from loopwarden.budget import BudgetAction, BudgetEnforcer, Spend, Thresholds, Unit
 from loopwarden.clock import Clock, SystemClock
 from loopwarden.concurrency import Callback, offload, run_sync
-from loopwarden.controller import family
-from loopwarden.controller.children import run_controller
+from loopwarden.controller.calling.fallbacks import Fallback
 from loopwarden.controller.context import Context
 from loopwarden.controller.driver import Driver, Slice
-from loopwarden.controller.enforcer_link import EnforcerLink
-from loopwarden.controller.fallbacks import Fallback
 from loopwarden.controller.interrupts import REQUESTS, Interrupt, Stop, Wait
 from loopwarden.controller.manual import Manual
-from loopwarden.controller.parent_lookup import Parent, parent_of
+from loopwarden.controller.money.enforcer_link import EnforcerLink
+from loopwarden.controller.nesting import family
+from loopwarden.controller.nesting.children import run_controller
+from loopwarden.controller.nesting.parent_lookup import Parent, parent_of
 from loopwarden.controller.recorder import Recorder
 from loopwarden.controller.resuming import prepare_continuation
 from loopwarden.controller.run import CallOptions, Handler, Run, is_ours
@@ -37,7 +37,7 @@ from loopwarden.journal.ledger import check_raise
 from loopwarden.journal.names import is_name, new_run_id
 from loopwarden.journal.values import OnEscalate
 from loopwarden.models.base import Model
-from loopwarden.models.prices import Price
+from loopwarden.models.pricing.prices import Price
 from loopwarden.settings import Settings
 
 if TYPE_CHECKING:

@@ -15,11 +15,12 @@ from typing import Any, TypeVar
 from loopwarden.amounts import Amount, seconds, show_seconds
 from loopwarden.clock import backoff
 from loopwarden.concurrency import Callback, StillRunning, offload
-from loopwarden.controller import family, resuming
+from loopwarden.controller import resuming
+from loopwarden.controller.calling.outages import LONGEST_BETWEEN_DEAR_TRIES, LONGEST_BETWEEN_TRIES
 from loopwarden.controller.engine import Engine
 from loopwarden.controller.interrupts import Interrupt, Stop, TryNow, Wait
+from loopwarden.controller.nesting import family
 from loopwarden.controller.notifier import LONG_WAIT
-from loopwarden.controller.outages import LONGEST_BETWEEN_DEAR_TRIES, LONGEST_BETWEEN_TRIES
 from loopwarden.controller.run import Run
 from loopwarden.errors import StoreError
 from loopwarden.fsm import NEXT, PHASES, State

@@ -9,13 +9,14 @@ from decimal import Decimal
 from typing import Any, TypeVar
 
 from loopwarden.budget import Unit
-from loopwarden.controller import calls, family
+from loopwarden.controller import calls
+from loopwarden.controller.calling.model_call import WHOLE_REPLY, ModelCall
+from loopwarden.controller.calling.outages import first_available
+from loopwarden.controller.calling.retrying import with_retries
+from loopwarden.controller.calling.throttle import Throttle
 from loopwarden.controller.interrupts import Interrupt, Wait
-from loopwarden.controller.model_call import WHOLE_REPLY, ModelCall
-from loopwarden.controller.outages import first_available
-from loopwarden.controller.retrying import with_retries
+from loopwarden.controller.nesting import family
 from loopwarden.controller.run import Run
-from loopwarden.controller.throttle import Throttle
 from loopwarden.controller.tool_run import ToolRun
 from loopwarden.journal import Reason
 from loopwarden.journal import events as ev

@@ -8,9 +8,9 @@ from decimal import Decimal
 from typing import Any
 
 from loopwarden.concurrency import Callback
-from loopwarden.controller import family
 from loopwarden.controller.engine import Engine
 from loopwarden.controller.interrupts import Interrupt, Stop, Wait
+from loopwarden.controller.nesting import family
 from loopwarden.errors import UsageError
 from loopwarden.fsm import NEXT, PHASES, IllegalTransition, State
 from loopwarden.journal import Reason

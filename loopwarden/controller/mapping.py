@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from loopwarden.concurrency import StillRunning, invoke
-from loopwarden.controller.identity import Description
 from loopwarden.controller.interrupts import Interrupt, Stop
+from loopwarden.controller.replaying.identity import Description
+from loopwarden.controller.replaying.scope import ITEM, ungrouped
 from loopwarden.controller.run import Run
-from loopwarden.controller.scope import ITEM, ungrouped
 from loopwarden.guards.calls import canonical
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from loopwarden.amounts import MONEY, Amount
 from loopwarden.budget import BudgetEnforcer
-from loopwarden.controller import family
 from loopwarden.controller.interrupts import REQUESTS, Interrupt
-from loopwarden.controller.return_types import restored
+from loopwarden.controller.nesting import family
+from loopwarden.controller.replaying.return_types import restored
 from loopwarden.controller.run import Run
 from loopwarden.errors import StoreError, UsageError
 from loopwarden.fsm import State

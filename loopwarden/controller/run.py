@@ -11,17 +11,17 @@ from typing import Any
 
 from loopwarden.amounts import show_seconds
 from loopwarden.concurrency import Callback
-from loopwarden.controller.accounting import Accounts
-from loopwarden.controller.fallbacks import Fallbacks
-from loopwarden.controller.identity import CycleMemory
+from loopwarden.controller.calling.fallbacks import Fallbacks
+from loopwarden.controller.calling.throttle import Throttle
 from loopwarden.controller.interrupts import Interrupt, NotStarted, Stop, Wait
 from loopwarden.controller.listeners import Listeners
+from loopwarden.controller.money.accounting import Accounts
 from loopwarden.controller.notifier import Notifier
 from loopwarden.controller.recorder import Recorder
-from loopwarden.controller.return_types import is_untyped
-from loopwarden.controller.scope import CURRENT, Scope
-from loopwarden.controller.surroundings import package_of
-from loopwarden.controller.throttle import Throttle
+from loopwarden.controller.replaying.identity import CycleMemory
+from loopwarden.controller.replaying.return_types import is_untyped
+from loopwarden.controller.replaying.scope import CURRENT, Scope
+from loopwarden.controller.replaying.surroundings import package_of
 from loopwarden.fsm import PHASES, State
 from loopwarden.journal import Question, Reason, Store
 from loopwarden.journal import events as ev

@@ -10,11 +10,11 @@ from typing import Any
 
 from loopwarden.amounts import finite
 from loopwarden.budget import Quote, Spend
-from loopwarden.controller.hold import Hold
 from loopwarden.controller.interrupts import NotStarted, Wait
-from loopwarden.controller.return_types import is_untyped
+from loopwarden.controller.money.hold import Hold
+from loopwarden.controller.replaying.return_types import is_untyped
+from loopwarden.controller.replaying.scope import Scope
 from loopwarden.controller.run import Run
-from loopwarden.controller.scope import Scope
 from loopwarden.journal import Question, Reason
 from loopwarden.journal import events as ev
 from loopwarden.journal.codec import plain

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from loopwarden.controller.fallbacks import Fallback, Fallbacks
+from loopwarden.controller.calling.fallbacks import Fallback, Fallbacks
+from loopwarden.controller.calling.throttle import Throttle
 from loopwarden.controller.notifier import Notifier
 from loopwarden.controller.run import Run
-from loopwarden.controller.throttle import Throttle
 from loopwarden.journal.spec import OWN_PROGRAM, RunSpec
 from loopwarden.settings import Settings
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from loopwarden.gateway.request import ProgramRequest
 from loopwarden.gateway.upstreams import Route
-from loopwarden.models.token_bounds import image_tokens
+from loopwarden.models.pricing.token_bounds import image_tokens
 
 _UNSEEN_REASONING = 16_384  # beyond its bytes, for encrypted reasoning that did not come through this run
 _LOOSE_END = 4  # programs rewrite the last few parts of a request, to move a reminder or a cache mark

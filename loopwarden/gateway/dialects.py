@@ -11,9 +11,9 @@ from typing import Any, ClassVar, Literal
 from loopwarden.gateway.parts import Block, Refused, Role, call_of, digest, seal_of, unbounded
 from loopwarden.models.formats import anthropic, chat, embeddings, responses
 from loopwarden.models.formats.wire import Draft, ReplyFormat, dig, dumps
+from loopwarden.models.pricing.terms import is_hosted
+from loopwarden.models.pricing.token_bounds import built_in_tool_size
 from loopwarden.models.profiles import Json
-from loopwarden.models.terms import is_hosted
-from loopwarden.models.token_bounds import built_in_tool_size
 from loopwarden.text import brief
 
 FormatName = Literal["messages", "responses", "chat", "embeddings"]

@@ -13,8 +13,8 @@ from loopwarden.gateway.dialects import DIALECTS, Dialect
 from loopwarden.gateway.outlet import Outlet
 from loopwarden.gateway.parts import Refused
 from loopwarden.gateway.upstreams import Route
-from loopwarden.models.connections import Unreadable, chunks
-from loopwarden.models.exchange import HEADERS
+from loopwarden.models.network.connections import Unreadable, chunks
+from loopwarden.models.network.exchange import HEADERS
 from loopwarden.text import brief
 
 NO_GEMINI = (

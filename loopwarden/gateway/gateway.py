@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Iterable
 
 from loopwarden.agent.bounds import in_dollars
 from loopwarden.controller import Context, Controller
-from loopwarden.controller.model_call import check_priced
+from loopwarden.controller.calling.model_call import check_priced
 from loopwarden.errors import require
 from loopwarden.gateway.conversations import Conversations
 from loopwarden.gateway.dispatcher import Dispatcher
@@ -20,7 +20,7 @@ from loopwarden.gateway.state import GatewayState
 from loopwarden.gateway.upstreams import Upstreams
 from loopwarden.masking import keys_in
 from loopwarden.models import KEY_VARIABLES
-from loopwarden.models.request_body import FORMATS
+from loopwarden.models.formats.request_body import FORMATS
 from loopwarden.settings import Settings
 
 MAX_CONCURRENCY = 256

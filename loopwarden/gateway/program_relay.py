@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from loopwarden.controller import Context, Stop, Wait
+from loopwarden.controller.calling.model_call import ModelCall
 from loopwarden.controller.calls import LONGEST_RECORDED
-from loopwarden.controller.model_call import ModelCall
 from loopwarden.controller.notifier import LONG_WAIT
 from loopwarden.gateway.conversations import Conversations, new_words
 from loopwarden.gateway.outlet import Outlet

@@ -8,9 +8,9 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 from loopwarden.budget import Quote
+from loopwarden.controller.calling.model_call import WHOLE_REPLY, ModelCall
 from loopwarden.controller.context import Context
 from loopwarden.controller.interrupts import Stop, Wait
-from loopwarden.controller.model_call import WHOLE_REPLY, ModelCall
 from loopwarden.gateway.bounds import Counted, input_bound
 from loopwarden.gateway.conversations import mark, opening
 from loopwarden.gateway.outlet import Outlet
@@ -22,9 +22,9 @@ from loopwarden.journal import Reason
 from loopwarden.messages import Message
 from loopwarden.models import ModelError, Reply
 from loopwarden.models.base import output_cap
-from loopwarden.models.exchange import Exchange
 from loopwarden.models.formats.wire import Draft
 from loopwarden.models.http import charged
+from loopwarden.models.network.exchange import Exchange
 
 OUTPUT_CAP = 16_384
 """Unless the request or the settings name one. A program may give up at a reply that is cut."""

@@ -12,9 +12,9 @@ from loopwarden.gateway.dialects import Dialect
 from loopwarden.gateway.parts import FRAMING, Block, Refused, digest
 from loopwarden.messages import ToolSpec
 from loopwarden.models.formats.wire import dig, dumps
+from loopwarden.models.pricing.terms import Terms
+from loopwarden.models.pricing.token_bounds import request_size
 from loopwarden.models.profiles import Json
-from loopwarden.models.terms import Terms
-from loopwarden.models.token_bounds import request_size
 from loopwarden.text import brief, encodable
 
 MOST_PARTS = 100_000

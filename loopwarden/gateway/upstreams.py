@@ -14,13 +14,13 @@ from loopwarden.gateway.parts import Refused
 from loopwarden.gateway.request import ProgramRequest
 from loopwarden.headers import read_headers, secrets_among
 from loopwarden.models import Price
-from loopwarden.models.address import Address
-from loopwarden.models.connections import Connections
+from loopwarden.models.formats.request_body import upstreams
 from loopwarden.models.http import find_key
+from loopwarden.models.network.address import Address
+from loopwarden.models.network.connections import Connections
+from loopwarden.models.pricing.tariff import Tariff
+from loopwarden.models.pricing.terms import Terms
 from loopwarden.models.profiles import PROFILES, Json, Profile, profile_for, split
-from loopwarden.models.request_body import upstreams
-from loopwarden.models.tariff import Tariff
-from loopwarden.models.terms import Terms
 from loopwarden.settings import DEFAULTS, Settings
 
 MAKERS = {"messages": "anthropic", "responses": "openai", "chat": "openai", "embeddings": "openai"}

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from loopwarden.errors import UsageError
-from loopwarden.journal.database import Database, Transaction
 from loopwarden.journal.events import Entry, Said
+from loopwarden.journal.sql.database import Database, Transaction
 from loopwarden.text import check_length, storable
 
 LONGEST_SAID = 10_000

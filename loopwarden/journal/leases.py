@@ -16,7 +16,7 @@ from typing import Literal
 
 from loopwarden.amounts import seconds
 from loopwarden.errors import RunBusy, StoreError, UnknownRun, UsageError
-from loopwarden.journal.database import Database, Transaction, check_format
+from loopwarden.journal.sql.database import Database, Transaction, check_format
 
 Request = Literal["pause", "cancel", "retry"]
 POLL_SECONDS = 0.2

@@ -11,9 +11,9 @@ from loopwarden.amounts import ZERO, Amount, dollars, exactly, seconds
 from loopwarden.budget import Thresholds, Unit
 from loopwarden.budget.reservation import Account
 from loopwarden.errors import UsageError
-from loopwarden.journal.database import Database, Transaction
 from loopwarden.journal.events import Entry, Held, Spent
 from loopwarden.journal.names import check_name
+from loopwarden.journal.sql.database import Database, Transaction
 from loopwarden.journal.values import Policy, Question
 
 

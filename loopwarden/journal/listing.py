@@ -11,9 +11,9 @@ from loopwarden.amounts import exactly
 from loopwarden.errors import UsageError
 from loopwarden.fsm import State
 from loopwarden.journal.codec import decode, plain
-from loopwarden.journal.database import Database
 from loopwarden.journal.events import Answered, Started
 from loopwarden.journal.leases import Request, is_live
+from loopwarden.journal.sql.database import Database
 from loopwarden.journal.values import Reason, Result
 from loopwarden.text import storable
 

@@ -8,8 +8,8 @@ import weakref
 from pathlib import Path
 
 from loopwarden.errors import StoreError, UsageError
-from loopwarden.journal.database import Database
-from loopwarden.journal.sqlite import Sqlite
+from loopwarden.journal.sql.database import Database
+from loopwarden.journal.sql.sqlite import Sqlite
 from loopwarden.journal.store import Store
 
 Home = str | os.PathLike[str] | Store
@@ -57,7 +57,7 @@ def open_store(home: Home | None = None, *, create: bool = True) -> Store:
 
 
 def _postgres(url: str) -> Database:
-    from loopwarden.journal.postgres import Postgres
+    from loopwarden.journal.sql.postgres import Postgres
 
     return Postgres(url)
 

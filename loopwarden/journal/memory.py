@@ -5,8 +5,8 @@ from __future__ import annotations
 import hashlib
 from dataclasses import dataclass
 
-from loopwarden.journal.database import Database, Transaction
 from loopwarden.journal.events import Entry, ToolFinished
+from loopwarden.journal.sql.database import Database, Transaction
 from loopwarden.text import storable
 
 _LONGEST_KEY = 500  # PostgreSQL cannot index a key of over 2,704 bytes

@@ -12,7 +12,7 @@ from decimal import Decimal
 
 from loopwarden.amounts import MONEY, ZERO
 from loopwarden.errors import RunBusy, UsageError
-from loopwarden.journal.database import Transaction
+from loopwarden.journal.sql.database import Transaction
 from loopwarden.journal.state import RunState
 from loopwarden.journal.store import RUN_FOLD, Store
 

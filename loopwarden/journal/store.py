@@ -14,7 +14,6 @@ from loopwarden.concurrency import Pool, has_loop_to_itself, offload
 from loopwarden.errors import StoreError, UnknownRun, UsageError
 from loopwarden.journal import listing
 from loopwarden.journal.codec import decode, encode
-from loopwarden.journal.database import FORMAT, Database, Transaction, upgrade
 from loopwarden.journal.events import KINDS, Answered, Entry, Reconfigured, Started
 from loopwarden.journal.inbox import Inbox, check_said
 from loopwarden.journal.leases import Leases, Request
@@ -22,6 +21,7 @@ from loopwarden.journal.ledger import Ledger, check_raise
 from loopwarden.journal.listing import RunInfo
 from loopwarden.journal.memory import Memories
 from loopwarden.journal.spec import OWN_PROGRAM, RunSpec
+from loopwarden.journal.sql.database import FORMAT, Database, Transaction, upgrade
 from loopwarden.journal.state import Fold, RunState
 from loopwarden.journal.values import Question, Reason
 from loopwarden.text import storable

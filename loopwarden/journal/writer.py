@@ -9,11 +9,11 @@ from functools import cache
 from loopwarden.errors import LeaseLost, UsageError
 from loopwarden.fsm import State
 from loopwarden.journal.codec import encode
-from loopwarden.journal.database import Transaction
 from loopwarden.journal.events import Entry, Moved, Reconfigured, Said, Started, ToolFinished
 from loopwarden.journal.leases import Lease
 from loopwarden.journal.ledger import SharedBudget
 from loopwarden.journal.listing import LISTED_GOAL
+from loopwarden.journal.sql.database import Transaction
 from loopwarden.journal.store import Snapshot, Store, save_snapshot
 from loopwarden.journal.values import Policy, Result
 from loopwarden.text import storable

@@ -2,9 +2,9 @@
 
 from loopwarden.models.base import CallFailed, Fault, Model, ModelError, OutputError, Rates, Reply, Request
 from loopwarden.models.http import HttpModel
-from loopwarden.models.prices import Price
+from loopwarden.models.pricing.prices import Price
+from loopwarden.models.pricing.tracker import CostTracker
 from loopwarden.models.profiles import KEY_VARIABLES
-from loopwarden.models.tracker import CostTracker
 
 __all__ = [
     "KEY_VARIABLES",

@@ -16,24 +16,24 @@ from loopwarden.amounts import count, seconds
 from loopwarden.errors import UsageError
 from loopwarden.headers import header_lines, read_headers
 from loopwarden.messages import Finish, Message
-from loopwarden.models.address import Address
 from loopwarden.models.base import Fault, ModelError, Rates, Reply, Request
+from loopwarden.models.formats.garbled import Repetition, leaks_call
+from loopwarden.models.formats.repair import repair
+from loopwarden.models.formats.request_body import FORMATS, BodyWriter
+from loopwarden.models.formats.thinking import Thinking
+from loopwarden.models.formats.thinking import checked as checked_thinking
 from loopwarden.models.formats.wire import Draft
-from loopwarden.models.garbled import Repetition, leaks_call
-from loopwarden.models.prices import Price
+from loopwarden.models.network.address import Address
+from loopwarden.models.pricing.prices import Price
+from loopwarden.models.pricing.tariff import Tariff
+from loopwarden.models.pricing.terms import Terms, checked_extra
 from loopwarden.models.profiles import PROFILES, Profile, profile_for, split
 from loopwarden.models.refused_images import refuse_images, without_refused_images
-from loopwarden.models.repair import repair
-from loopwarden.models.request_body import FORMATS, BodyWriter
-from loopwarden.models.tariff import Tariff
-from loopwarden.models.terms import Terms, checked_extra
-from loopwarden.models.thinking import Thinking
-from loopwarden.models.thinking import checked as checked_thinking
 
 if TYPE_CHECKING:
     import httpx
 
-    from loopwarden.models.connections import Connections
+    from loopwarden.models.network.connections import Connections
 
 _ABOUT_THE_SCHEMA = re.compile(
     r"schema|response.format|structured|\.format|output_config|grammar|no endpoints"
@@ -156,7 +156,7 @@ class HttpModel:
         return reply
 
     async def _complete(self, request: Request, writer: BodyWriter) -> Reply:
-        from loopwarden.models.exchange import Exchange
+        from loopwarden.models.network.exchange import Exchange
 
         profile = writer.profile_for(request)
         format, started = FORMATS[profile.format], datetime.now(UTC)
@@ -182,7 +182,7 @@ class HttpModel:
 
     @cached_property
     def _connections(self) -> Connections:
-        from loopwarden.models.connections import Connections
+        from loopwarden.models.network.connections import Connections
 
         return Connections(self._transport, proxied=not self._address.local)
 

@@ -11,10 +11,10 @@ from typing import Any, Literal
 from loopwarden.amounts import exactly
 from loopwarden.errors import UsageError
 from loopwarden.masking import keys_in
-from loopwarden.models.address import Address
 from loopwarden.models.capabilities import Capabilities, capabilities
-from loopwarden.models.prices import Price, listing, vendor_at
-from loopwarden.models.thinking import LEVELS, Dial
+from loopwarden.models.formats.thinking import LEVELS, Dial
+from loopwarden.models.network.address import Address
+from loopwarden.models.pricing.prices import Price, listing, vendor_at
 from loopwarden.text import brief
 
 Json = dict[str, Any]

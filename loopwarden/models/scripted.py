@@ -18,7 +18,7 @@ from loopwarden.journal.codec import decode, plain
 from loopwarden.journal.events import Replied
 from loopwarden.messages import Message, ToolCall, Usage
 from loopwarden.models.base import Fault, ModelError, Rates, Reply, Request
-from loopwarden.models.prices import Price
+from loopwarden.models.pricing.prices import Price
 
 Call = tuple[str, Mapping[str, Any]]
 Line = str | Mapping[str, Any] | Call | list[Call] | Reply | Exception

@@ -14,7 +14,7 @@ from string import Template
 from typing import Any
 
 from loopwarden.errors import UsageError
-from loopwarden.models.address import Address
+from loopwarden.models.network.address import Address
 from loopwarden.models.profiles import profile_for, split
 from loopwarden.outside.programs import PROMPT, Options, Program
 from loopwarden.outside.user_setup import UserSetup

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from loopwarden.amounts import ZERO
 from loopwarden.controller import Context
-from loopwarden.controller.model_call import ModelCall
+from loopwarden.controller.calling.model_call import ModelCall
 from loopwarden.journal import events as ev
 from loopwarden.messages import Message, Usage
 from loopwarden.models.base import Fault, ModelError, Rates, Reply, Reset

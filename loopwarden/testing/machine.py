@@ -19,8 +19,8 @@ from loopwarden.fsm import IllegalTransition, State
 from loopwarden.fsm.table import TABLE
 from loopwarden.journal import Entry, Store
 from loopwarden.journal import events as ev
-from loopwarden.journal.database import Transaction
-from loopwarden.journal.sqlite import Sqlite
+from loopwarden.journal.sql.database import Transaction
+from loopwarden.journal.sql.sqlite import Sqlite
 from loopwarden.journal.values import OnEscalate
 from loopwarden.testing.clock import ManualClock
 

@@ -9,8 +9,8 @@ from markdown_it.tree import SyntaxTreeNode
 
 from loopwarden import workspace
 from loopwarden.journal import Entry, Store
-from loopwarden.journal.database import FORMAT
 from loopwarden.journal.events import Reconfigured, Started
+from loopwarden.journal.sql.database import FORMAT
 from loopwarden.report.timeline import describe, read_steps
 from loopwarden.text import encodable
 from loopwarden.workspace.versions.history import History

@@ -289,7 +289,7 @@ def test_a_continued_child_comes_back_although_it_has_spent_what_was_left(server
 
 
 def test_a_child_whose_evaluator_may_write_is_not_begun_again_unasked(monkeypatch):
-    monkeypatch.setattr("loopwarden.controller.replay._CATCH_UP", 0)
+    monkeypatch.setattr("loopwarden.controller.replaying.replay._CATCH_UP", 0)
     posts, clock = [], itertools.count()
     child = Agent(ScriptedModel(itertools.repeat("A report.")), [], evaluate=lambda: not posts.append(1))
     controller = Controller()

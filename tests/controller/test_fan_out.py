@@ -282,7 +282,7 @@ def test_the_time_that_a_tools_call_spends_in_the_queue_is_not_the_tools():
 
 @pytest.mark.parametrize("inner", ["0.01", "0.30"])
 def test_a_hold_can_await_another_that_a_sibling_task_takes(inner, monkeypatch):
-    monkeypatch.setattr("loopwarden.controller.hold._NESTED_SECONDS", 0.1 if inner == "0.30" else 1000)
+    monkeypatch.setattr("loopwarden.controller.money.hold._NESTED_SECONDS", 0.1 if inner == "0.30" else 1000)
     held = asyncio.Event()
 
     async def plan(ctx):

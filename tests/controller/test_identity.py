@@ -11,7 +11,7 @@ import pytest
 from pydantic import BaseModel
 
 from loopwarden import Controller, State, tool
-from loopwarden.controller import replay
+from loopwarden.controller.replaying import replay
 from tests.controller.shop import Mailer
 from tests.controller.test_calls import once
 from tests.controller.test_replay import to_the_end

@@ -10,7 +10,7 @@ import pytest
 from loopwarden import Agent, Controller, launch, open_store
 from loopwarden.errors import UsageError
 from loopwarden.models import HttpModel, Price
-from loopwarden.models.resets import reset_of
+from loopwarden.models.network.resets import reset_of
 from loopwarden.settings import Settings
 from loopwarden.testing import ManualClock
 from loopwarden.workspace import Workspace

@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 from pydantic import SecretStr
 
 from loopwarden import Agent, Controller, State, ToolContext, ToolError, tool
-from loopwarden.controller import Wait, replay
+from loopwarden.controller import Wait
+from loopwarden.controller.replaying import replay
 from loopwarden.journal import Reason, Store
 from loopwarden.testing import ManualClock, ScriptedModel
 from loopwarden.testing.machine import _Journal

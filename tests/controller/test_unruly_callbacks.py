@@ -33,7 +33,7 @@ def test_calls_that_fan_out_wait_for_each_others_holds_and_none_is_repeated(dura
 
 
 def test_a_hold_that_cannot_fit_inside_another_stops_the_run(monkeypatch):
-    monkeypatch.setattr("loopwarden.controller.hold._NESTED_SECONDS", 0)
+    monkeypatch.setattr("loopwarden.controller.money.hold._NESTED_SECONDS", 0)
     loop = Controller(10)
 
     @loop.on_enter_plan

@@ -11,9 +11,10 @@ from loopwarden import Agent, Controller, open_store
 from loopwarden.budget import Spend
 from loopwarden.controller import recorder
 from loopwarden.errors import LeaseLost, RunBusy, StoreError, UnknownRun, UsageError
-from loopwarden.journal import Entry, Policy, Question, Reason, Store, database, writer
+from loopwarden.journal import Entry, Policy, Question, Reason, Store, writer
 from loopwarden.journal import events as ev
 from loopwarden.journal.leases import Lease
+from loopwarden.journal.sql import database
 from loopwarden.journal.state import RunState
 from loopwarden.testing import ScriptedModel
 from tests.support.postgres import shared_cluster

@@ -6,7 +6,7 @@ import pytest
 
 from loopwarden import Agent, State, open_store, tool
 from loopwarden.errors import StoreError
-from loopwarden.journal import sqlite
+from loopwarden.journal.sql import sqlite
 from loopwarden.testing import ScriptedModel
 from tests.support.processes import cli
 from tests.support.provider import Provider

@@ -15,7 +15,7 @@ import pytest
 from loopwarden import Agent, Controller, open_store, tool
 from loopwarden.errors import StoreError, UsageError
 from loopwarden.journal import Store
-from loopwarden.journal.postgres import Postgres
+from loopwarden.journal.sql.postgres import Postgres
 from loopwarden.testing import ScriptedModel
 from tests.support.postgres import PASSWORD, free_port, shared_cluster
 from tests.support.processes import cli, cli_json, finish, race, start, until

@@ -9,7 +9,8 @@ import httpx
 import pytest
 
 from loopwarden.messages import Message, ToolCall
-from loopwarden.models import HttpModel, ModelError, Price, history
+from loopwarden.models import HttpModel, ModelError, Price
+from loopwarden.models.formats import history
 from tests.models.asking import GOAL, request
 
 MODELS = ["compatible:test", "openai-responses:test", "anthropic:claude-test", "openrouter:anthropic/claude"]

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from loopwarden import Agent, Controller, Image, tool
 from loopwarden.messages import Message, ToolCall, ToolSpec
 from loopwarden.models import Fault, HttpModel, Price
-from loopwarden.models.token_bounds import carried, message_size, request_size
+from loopwarden.models.pricing.token_bounds import carried, message_size, request_size
 from tests.models.asking import answered, ask, every_format, failure
 from tests.support.images import png
 from tests.support.llama import WINDOW, llama_server

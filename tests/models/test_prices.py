@@ -14,7 +14,7 @@ from loopwarden import Agent
 from loopwarden.errors import UsageError
 from loopwarden.messages import Usage
 from loopwarden.models import HttpModel, Price, Rates
-from loopwarden.models.prices import listing
+from loopwarden.models.pricing.prices import listing
 from tests.models.asking import ask, chat_reply, every_format, streamed_or_not
 from tests.support.provider import KEY, Answer, Provider
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from loopwarden.messages import Message, ToolCall
-from loopwarden.models.repair import repair
+from loopwarden.models.formats.repair import repair
 from tests.models.asking import GOAL, answered, ask, chat_events, chat_reply, every_format, request
 from tests.support.provider import Answer, Provider
 

@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field, TypeAdapter, create_model
 
 from loopwarden.messages import ToolSpec
 from loopwarden.models import HttpModel, Price
-from loopwarden.models.token_bounds import message_size, request_size
+from loopwarden.models.pricing.token_bounds import message_size, request_size
 from tests.models.asking import GOAL, ask, every_format
 from tests.support.provider import KEY, Answer, Provider
 from tests.support.provider_rules import output_schema

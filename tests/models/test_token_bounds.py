@@ -2,7 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from loopwarden.messages import Message, Usage
-from loopwarden.models.token_bounds import carried, message_size, request_size
+from loopwarden.models.pricing.token_bounds import carried, message_size, request_size
 from tests.models.asking import SEARCH, answered, ask
 from tests.support.provider import SPECS, Answer, Provider
 

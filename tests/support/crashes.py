@@ -11,7 +11,7 @@ from pathlib import Path
 
 from loopwarden import Agent, ToolContext, tool
 from loopwarden.journal import Store
-from loopwarden.journal.sqlite import Sqlite
+from loopwarden.journal.sql.sqlite import Sqlite
 from loopwarden.models import HttpModel, Price
 from tests.support.provider import Answer
 

@@ -17,8 +17,8 @@ from functools import cache, partial
 
 from loopwarden.budget import Unit
 from loopwarden.concurrency import on_event_loop
+from loopwarden.controller.replaying.scope import CURRENT, Scope
 from loopwarden.controller.run import Run
-from loopwarden.controller.scope import CURRENT, Scope
 from loopwarden.errors import UsageError
 from loopwarden.gateway.client.relay import ClientRelay, RecordingOutlet
 from loopwarden.gateway.client.routes import ClientRoutes, passed_on

@@ -11,8 +11,8 @@ import httpx
 
 from loopwarden.controller.calls import record_asked, sit_out_if_short
 from loopwarden.controller.interrupts import Wait
+from loopwarden.controller.replaying.scope import Scope
 from loopwarden.controller.run import Run
-from loopwarden.controller.scope import Scope
 from loopwarden.gateway.client.routes import keys_of, passed_on
 from loopwarden.gateway.outlet import Outlet, headers_of
 from loopwarden.gateway.relay import Relay, require_whole_reply

@@ -15,9 +15,9 @@ from loopwarden.gateway.upstreams import MAKERS, Route, check_bounded, make_rout
 from loopwarden.headers import secrets_among
 from loopwarden.masking import SHORTEST_KEY
 from loopwarden.models import Price
-from loopwarden.models.address import Address
+from loopwarden.models.network.address import Address
+from loopwarden.models.pricing.terms import Terms
 from loopwarden.models.profiles import PROFILES
-from loopwarden.models.terms import Terms
 
 _PROVIDERS = {
     urlsplit(profile.base_url).netloc: name

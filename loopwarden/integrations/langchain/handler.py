@@ -16,7 +16,7 @@ from langchain_core.outputs import LLMResult
 from langgraph.errors import GraphBubbleUp
 
 from loopwarden.amounts import MONEY, ZERO, Amount, finite
-from loopwarden.controller.model_call import check_priced
+from loopwarden.controller.calling.model_call import check_priced
 from loopwarden.guards import (
     REPLAYED,
     BudgetExceeded,
@@ -31,7 +31,7 @@ from loopwarden.guards.runner import GuardRunner, Observation
 from loopwarden.integrations.langchain import values
 from loopwarden.integrations.langchain.values import GuardMaker, Pricing
 from loopwarden.messages import Usage
-from loopwarden.models.tariff import Tariff
+from loopwarden.models.pricing.tariff import Tariff
 from loopwarden.settings import Settings
 
 

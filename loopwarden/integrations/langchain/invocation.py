@@ -15,7 +15,7 @@ from loopwarden.agent.guarding import Guarding
 from loopwarden.agent.partial_result import partial_content
 from loopwarden.concurrency import invoke_sync
 from loopwarden.controller import Controller, Interrupt, Stop, Wait
-from loopwarden.controller.model_call import ModelCall
+from loopwarden.controller.calling.model_call import ModelCall
 from loopwarden.controller.tool_run import ToolRun
 from loopwarden.errors import UsageError
 from loopwarden.fsm import NEXT, PHASES, IllegalTransition, State
@@ -31,8 +31,8 @@ from loopwarden.integrations.langchain.request import (
 from loopwarden.journal import Reason, Result
 from loopwarden.messages import ToolCall
 from loopwarden.models import Fault, ModelError, Price
-from loopwarden.models.faults import is_free
-from loopwarden.models.tariff import Tariff
+from loopwarden.models.network.faults import is_free
+from loopwarden.models.pricing.tariff import Tariff
 from loopwarden.settings import DEFAULTS
 from loopwarden.text import cut
 from loopwarden.tools.running import LONGEST_RESULT, Outcome

@@ -15,11 +15,11 @@ from loopwarden.errors import UsageError
 from loopwarden.integrations.langchain import values
 from loopwarden.messages import ToolSpec, Usage
 from loopwarden.models import Price
-from loopwarden.models.input_bound import InputBound
-from loopwarden.models.prices import FREE
-from loopwarden.models.tariff import Tariff
-from loopwarden.models.terms import CACHE_MARKS, Terms
-from loopwarden.models.token_bounds import built_in_tool_size, request_size
+from loopwarden.models.pricing.input_bound import InputBound
+from loopwarden.models.pricing.prices import FREE
+from loopwarden.models.pricing.tariff import Tariff
+from loopwarden.models.pricing.terms import CACHE_MARKS, Terms
+from loopwarden.models.pricing.token_bounds import built_in_tool_size, request_size
 
 _OTHER_CAP_FIELDS = ("max_output_tokens", "num_predict", "max_new_tokens")
 # The attributes of a chat model that can change the price.

@@ -16,12 +16,12 @@ from loopwarden.errors import UsageError
 from loopwarden.guards import Guard
 from loopwarden.messages import Finish, Message, ToolCall, Usage
 from loopwarden.models import Price, Reply
-from loopwarden.models.address import Address
 from loopwarden.models.formats.anthropic import is_regional
 from loopwarden.models.formats.wire import dig
-from loopwarden.models.tariff import Tariff
-from loopwarden.models.terms import Terms
-from loopwarden.models.token_bounds import message_size
+from loopwarden.models.network.address import Address
+from loopwarden.models.pricing.tariff import Tariff
+from loopwarden.models.pricing.terms import Terms
+from loopwarden.models.pricing.token_bounds import message_size
 from loopwarden.settings import Settings
 from loopwarden.text import encodable
 

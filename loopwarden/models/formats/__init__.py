@@ -1,1 +1,1 @@
-"""The three wire formats, and in `wire` what they share."""
+"""Messages, tools and replies as providers take and give them. `wire` has what the formats share."""

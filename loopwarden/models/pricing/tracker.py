@@ -12,9 +12,9 @@ from loopwarden.budget import BudgetAction, BudgetEnforcer, BudgetSummary
 from loopwarden.concurrency import Callback
 from loopwarden.errors import UsageError
 from loopwarden.messages import Usage
-from loopwarden.models.prices import IF_NEW, Price
+from loopwarden.models.pricing.prices import IF_NEW, Price
+from loopwarden.models.pricing.tariff import Tariff
 from loopwarden.models.profiles import split
-from loopwarden.models.tariff import Tariff
 from loopwarden.text import brief, counted
 
 

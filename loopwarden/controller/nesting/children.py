@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from functools import partial
 
 from loopwarden.concurrency import offload
-from loopwarden.controller import family, replay
 from loopwarden.controller.context import Context
 from loopwarden.controller.driver import Slice
 from loopwarden.controller.interrupts import Stop, Wait
+from loopwarden.controller.nesting import family
+from loopwarden.controller.replaying import replay
 from loopwarden.controller.run import Run
 from loopwarden.errors import StoreError, UnknownRun, UsageError
 from loopwarden.journal import Reason, Result, Store

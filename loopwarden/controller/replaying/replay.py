@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import asyncio
 
-from loopwarden.controller.identity import Description
+from loopwarden.controller.replaying.identity import Description
+from loopwarden.controller.replaying.scope import Scope
 from loopwarden.controller.run import Run
-from loopwarden.controller.scope import Scope
 from loopwarden.journal import Question, Reason
 from loopwarden.tools import ToolError
 

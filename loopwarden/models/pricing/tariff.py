@@ -9,11 +9,11 @@ from functools import cached_property
 
 from loopwarden.amounts import exactly
 from loopwarden.messages import Usage
-from loopwarden.models.address import Address
 from loopwarden.models.base import Rates
-from loopwarden.models.prices import FREE, ListedPrice, Price, listing
+from loopwarden.models.network.address import Address
+from loopwarden.models.pricing.prices import FREE, ListedPrice, Price, listing
+from loopwarden.models.pricing.terms import Terms
 from loopwarden.models.profiles import PROFILES, profile_for
-from loopwarden.models.terms import Terms
 from loopwarden.text import brief
 
 _PLAIN_TIERS = ("auto", "default", "standard", "standard_only", "on_demand", "flex")

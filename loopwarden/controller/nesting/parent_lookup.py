@@ -10,9 +10,9 @@ from types import EllipsisType, FunctionType
 
 from loopwarden.budget import Unit
 from loopwarden.controller.context import Context
-from loopwarden.controller.hold import holds_around
-from loopwarden.controller.scope import CURRENT, OPEN, Scope
-from loopwarden.controller.surroundings import inner_code, innermost
+from loopwarden.controller.money.hold import holds_around
+from loopwarden.controller.replaying.scope import CURRENT, OPEN, Scope
+from loopwarden.controller.replaying.surroundings import inner_code, innermost
 from loopwarden.errors import UsageError
 from loopwarden.tools import ToolContext
 

@@ -15,8 +15,8 @@ from decimal import Decimal
 from loopwarden.amounts import MONEY, ZERO, Amount, exact, show_seconds
 from loopwarden.budget import BudgetAction, Quote, Spend, Unit
 from loopwarden.budget.reservation import Account, Refusal, fit
-from loopwarden.controller.enforcer_link import EnforcerLink
 from loopwarden.controller.interrupts import Interrupt, Stop, Wait
+from loopwarden.controller.money.enforcer_link import EnforcerLink
 from loopwarden.controller.recorder import Recorder
 from loopwarden.errors import UsageError
 from loopwarden.journal import Question, Reason, SharedBudget

@@ -7,7 +7,7 @@ import threading
 from collections import deque
 from concurrent.futures import Future
 
-from loopwarden.controller.scope import queueing
+from loopwarden.controller.replaying.scope import queueing
 
 MAX_CONCURRENCY = 16
 """Unless the settings name another."""

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TypeVar
 
+from loopwarden.controller.calling.outages import first_available
+from loopwarden.controller.calling.throttle import Throttle
 from loopwarden.controller.interrupts import Wait
-from loopwarden.controller.outages import first_available
 from loopwarden.controller.run import Run
-from loopwarden.controller.throttle import Throttle
 
 M = TypeVar("M")
 T = TypeVar("T")

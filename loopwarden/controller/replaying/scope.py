@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from loopwarden.concurrency import on_event_loop
 from loopwarden.controller.interrupts import Interrupt, NotStarted, Stop
-from loopwarden.controller.surroundings import Surroundings
+from loopwarden.controller.replaying.surroundings import Surroundings
 from loopwarden.errors import StoreError
 from loopwarden.guards.calls import canonical
 

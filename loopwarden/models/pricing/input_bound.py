@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from loopwarden.images import Image
-from loopwarden.models.token_bounds import image_excess, patches
+from loopwarden.models.pricing.token_bounds import image_excess, patches
 
 
 @dataclass

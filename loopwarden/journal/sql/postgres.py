@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from loopwarden.errors import StoreError, UsageError, require
-from loopwarden.journal.database import Cursor, Transaction
+from loopwarden.journal.sql.database import Cursor, Transaction
 from loopwarden.log import log
 from loopwarden.text import storable
 

@@ -7,15 +7,15 @@ from dataclasses import replace
 
 from loopwarden.amounts import MONEY, ZERO
 from loopwarden.budget import Quote, Spend, Unit
-from loopwarden.controller.hold import Hold
+from loopwarden.controller.calling.outages import after_fault
 from loopwarden.controller.interrupts import Stop, Wait
-from loopwarden.controller.outages import after_fault
+from loopwarden.controller.money.hold import Hold
 from loopwarden.controller.run import Run
 from loopwarden.errors import UsageError
 from loopwarden.journal import Reason
 from loopwarden.journal import events as ev
 from loopwarden.models.base import CallFailed, Model, ModelError, Priced, Rates, Reply, Request
-from loopwarden.models.prices import IF_NEW
+from loopwarden.models.pricing.prices import IF_NEW
 
 WHOLE_REPLY = 1024
 LEAST_REPLY = 256

@@ -11,7 +11,7 @@ from typing import Any
 from loopwarden.images import Image
 from loopwarden.messages import Message, ToolSpec, Usage
 from loopwarden.models.capabilities import capabilities
-from loopwarden.models.schemas import flattened, strict
+from loopwarden.models.formats.schemas import flattened, strict
 
 # Tokens that chat templates and providers add around what is sent.
 _REQUEST = 128

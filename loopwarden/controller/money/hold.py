@@ -11,10 +11,10 @@ from types import TracebackType
 from loopwarden.amounts import MONEY, Amount
 from loopwarden.budget import Quote, Spend
 from loopwarden.concurrency import on_event_loop
-from loopwarden.controller.accounting import Reservation
 from loopwarden.controller.interrupts import Stop, Wait
+from loopwarden.controller.money.accounting import Reservation
+from loopwarden.controller.replaying.scope import CURRENT, queueing
 from loopwarden.controller.run import Run
-from loopwarden.controller.scope import CURRENT, queueing
 from loopwarden.errors import UsageError
 from loopwarden.journal import Reason
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError, create_model
 
-from loopwarden.controller.return_types import cached_by_type
+from loopwarden.controller.replaying.return_types import cached_by_type
 from loopwarden.errors import UsageError
 
 # The JSON's own strings may hold fences, so they are passed over whole.

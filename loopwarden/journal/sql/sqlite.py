@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from loopwarden.errors import StoreError
-from loopwarden.journal.database import Transaction
+from loopwarden.journal.sql.database import Transaction
 
 T = TypeVar("T")
 

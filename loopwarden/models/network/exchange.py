@@ -13,13 +13,13 @@ import httpx
 
 from loopwarden.headers import secrets_among
 from loopwarden.masking import blanked
-from loopwarden.models import faults
 from loopwarden.models.base import Fault, ModelError
-from loopwarden.models.connections import Connections, Unreadable, chunks, events
+from loopwarden.models.formats.garbled import Repetition
 from loopwarden.models.formats.wire import Draft, ReplyFormat, ReportedError, clean
-from loopwarden.models.garbled import Repetition
+from loopwarden.models.network import faults
+from loopwarden.models.network.connections import Connections, Unreadable, chunks, events
+from loopwarden.models.network.resets import reset_of
 from loopwarden.models.profiles import Json, Profile
-from loopwarden.models.resets import reset_of
 from loopwarden.text import brief, encodable
 
 # A stream spends up to about 300 bytes on a token, and the longest replies have 128,000 tokens.

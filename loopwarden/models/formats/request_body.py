@@ -13,12 +13,12 @@ from loopwarden.amounts import exactly
 from loopwarden.messages import Message
 from loopwarden.models.base import Rates, Request
 from loopwarden.models.formats import anthropic, chat, responses
+from loopwarden.models.formats.history import EncodedHistory
+from loopwarden.models.formats.schemas import flattened, strict
+from loopwarden.models.formats.thinking import Thinking
 from loopwarden.models.formats.wire import Format, dig, dumps
-from loopwarden.models.history import EncodedHistory
-from loopwarden.models.prices import MILLION
+from loopwarden.models.pricing.prices import MILLION
 from loopwarden.models.profiles import Json, Profile, profile_for_tools
-from loopwarden.models.schemas import flattened, strict
-from loopwarden.models.thinking import Thinking
 from loopwarden.text import brief, encodable
 
 FORMATS: dict[str, Format] = {"chat": chat, "responses": responses, "messages": anthropic}

@@ -35,7 +35,7 @@ from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleT
 from typing import Any
 from uuid import UUID
 
-from loopwarden.controller.surroundings import Surroundings, attributes_read, closure, package_of
+from loopwarden.controller.replaying.surroundings import Surroundings, attributes_read, closure, package_of
 from loopwarden.guards.calls import canonical
 from loopwarden.tools import Tool
 

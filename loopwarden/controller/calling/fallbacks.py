@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from loopwarden.errors import UsageError
 from loopwarden.models import HttpModel, Model
-from loopwarden.models.prices import IF_NEW
+from loopwarden.models.pricing.prices import IF_NEW
 from loopwarden.models.profiles import PROFILES, split
 from loopwarden.text import brief
 

@@ -1,0 +1,1 @@
+"""The model call, with what goes into it, comes out of it and follows its failure."""

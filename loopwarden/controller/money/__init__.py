@@ -1,0 +1,1 @@
+"""Holding and charging what a run spends."""

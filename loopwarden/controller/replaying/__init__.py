@@ -1,0 +1,1 @@
+"""Finding a finished call again when its callback is entered a second time."""

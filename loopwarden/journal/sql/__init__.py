@@ -1,0 +1,1 @@
+"""The two SQL engines, and the schema that they share."""

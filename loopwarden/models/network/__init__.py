@@ -1,0 +1,1 @@
+"""Reaching a provider's server, and understanding its refusals."""
