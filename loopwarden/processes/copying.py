@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import shutil
 import stat
+import sys
 from pathlib import Path
 
 from loopwarden.processes.paths import is_folder
@@ -27,13 +29,17 @@ def signature(path: _AnyPath) -> list[int] | None:
     return None
 
 
-def copy_entry(entry: _AnyPath, target: _AnyPath, partial: Path) -> None:
-    """A file appears whole or not at all. Where the file system allows, it shares its original's blocks."""
+def copy_entry(entry: _AnyPath, target: _AnyPath, partial: Path, room: int = sys.maxsize) -> int:
+    """Returns the bytes that it wrote, and fails if they would be more than `room`.
+
+    A file appears whole or not at all. Where the file system allows, it shares its original's blocks.
+    """
     import fcntl
 
+    written = 0
     if is_folder(entry):
         os.mkdir(target)
-        return
+        return written
     partial.unlink(missing_ok=True)
     if os.path.islink(entry):
         partial.symlink_to(os.readlink(entry))
@@ -42,6 +48,9 @@ def copy_entry(entry: _AnyPath, target: _AnyPath, partial: Path) -> None:
             try:
                 fcntl.ioctl(copy, _FICLONE, source.fileno())
             except OSError:
+                if (written := os.fstat(source.fileno()).st_size) > room:
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
                 shutil.copyfileobj(source, copy)
     shutil.copystat(entry, partial, follow_symlinks=False)
     shutil.move(partial, target)
+    return written

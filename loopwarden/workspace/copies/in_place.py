@@ -12,7 +12,7 @@ import os
 import stat
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from loopwarden.log import log
@@ -47,15 +47,20 @@ class InPlace(Copy):
         self.snapshots.last_run = ours
 
     async def take_up_edits(self) -> None:
-        """They are in the folder, so opening it took them up."""
+        """Opening the folder took up those that a snapshot holds. The others get spares."""
+        if not self.opened.part_of:  # a task has those of its list
+            await self._cancellable(partial(self._spares.make, self._outputs))
 
     async def hand_over(self) -> None:
         text = "The run worked in the folder itself."
         if self.progress.has_undone:
             text += " The report names the changes that it undid, in case any were yours."
-        if changed := await blocking(self._spares.settle):
-            text += f" Ignored files were changed or removed: {listed(changed)}."
-            text += f" Until you prune, the earlier ones are in {self._spares.place}."
+        damage = await blocking(self._spares.settle)
+        if damage.saved:
+            text += f" Ignored files were changed or removed: {listed(damage.saved)}."
+            text += f" Until you prune, the earlier ones are in {', '.join(map(str, damage.places))}."
+        if damage.lost:
+            text += f" These ignored files had no copy, and their earlier contents are lost: {listed(damage.lost)}."
         self.note(Delivered(text, self.progress.result, self.opened.kept))
 
     def clear(self) -> None:
@@ -102,7 +107,6 @@ class InPlace(Copy):
             for folder in (self.own, self.snapshots.path):
                 if folder.is_relative_to(self.project.root):  # `git clean` passes over a repository
                     (folder / ".git").write_text(f"gitdir: {self.snapshots.path}\n")
-            self._spares.make(should_stop)
             view = self._view() if self._terms.sandboxed else None
             self.commands = Commands(self.project.root, self._terms.options, view, self.opened.path)
 

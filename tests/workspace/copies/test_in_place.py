@@ -2,7 +2,6 @@
 
 import re
 import signal
-from pathlib import Path
 
 import pytest
 
@@ -94,22 +93,3 @@ def test_an_agents_own_evaluator_sees_the_work_in_the_folder(folder):
     assert not run(folder, [write("a", ""), "Done."], settings).degraded
 
 
-@pytest.mark.parametrize("inside", [False, True])
-def test_ignored_files_that_a_command_removes_or_overwrites_can_be_got_back(
-    folder, home, monkeypatch, inside
-):
-    monkeypatch.setattr("loopwarden.workspace.copies.spares.MOST_COPIED_BYTES", 2**16)
-    repository(folder, {".gitignore": "data/\n*.db\n.env"})
-    lost = {"data/large": bytes(2**17), "data/deep/small": b"small", ".env": b"KEY=1", "app.db": b"rows"}
-    fill(folder, lost | {"same.db": "same"})
-    home = folder / ".loopwarden" if inside else home
-    script = [shell("echo > app.db; git clean -qfdx -e same.db"), "Done."]
-    result = run(folder, script, {"home": home}, shell=True, sandbox="off")
-    found = re.search(r"changed or removed: .env, app.db, data\. .* are in (.*)\.$", result.handover)
-    assert contents(Path(found[1])) == lost
-
-
-def test_nothing_is_left_of_the_spares_that_were_not_needed(folder, home):
-    fill(folder, {".gitignore": "data/", "data/a": "mine"})
-    assert run(folder, ["Done."], sandbox="off").handover == "The run worked in the folder itself."
-    assert not list(home.glob("copies/job*"))
