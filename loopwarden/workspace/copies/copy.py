@@ -12,12 +12,12 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from loopwarden.controller import Context
 from loopwarden.journal import events as ev
 from loopwarden.log import log
-from loopwarden.processes import Access, Commands, Launch, LayerChange, Ran
+from loopwarden.processes import Access, Commands, Launch, LayerChange, Ran, Scratch
 from loopwarden.settings import Settings
 from loopwarden.workspace.blocking import blocking, cancellable
 from loopwarden.workspace.copies.lending import end_loan
@@ -52,20 +52,6 @@ class Terms:
     """The run is taken up only to be ended, so nothing slow should start."""
 
 
-class ScratchView(Protocol):
-    """Another version of the copy, in which to run a check."""
-
-    async def run(
-        self,
-        command: str,
-        *,
-        apart: bool = False,
-        env: Mapping[str, str] | None = None,
-        access: Access | None = None,
-    ) -> Ran:
-        """What it writes to `access.writable` lasts."""
-
-
 class Copy(ABC):
     commands: Commands
     """There are none until it is open."""
@@ -98,10 +84,11 @@ class Copy(ABC):
     @abstractmethod
     def scratch(
         self, tree: str, *, undone: Iterable[LayerChange] = (), hidden: bool = False
-    ) -> AbstractAsyncContextManager[ScratchView]:
+    ) -> AbstractAsyncContextManager[Scratch | None]:
         """Show the snapshot `tree`, without the `undone` changes, and with or without the `hidden` files.
 
-        The copy must have been stored. It is as before afterwards, even after a kill.
+        It yields the `view` for `run`. The copy must have been stored, and is as before afterwards, even
+        after a kill.
         """
 
     async def layer_changes(self) -> list[LayerChange]:
@@ -111,12 +98,6 @@ class Copy(ABC):
     @abstractmethod
     def _private_now(self) -> Iterable[str | Path]:
         """The user's private files that a command would see. They can add one at any time."""
-
-    async def access(self, given: Access | None = None) -> Access:
-        """That of a command which is about to start."""
-        given = given or Access()
-        private = await blocking(self._private_now) if self._terms.sandboxed else ()
-        return replace(given, hidden=[*given.hidden, *private])
 
     def shows_through(self, path: str) -> bool:
         """Whether commands see the project's own file or folder there, wherever the copy has none."""
@@ -137,17 +118,17 @@ class Copy(ABC):
         timeout: float | None = None,
         env: Mapping[str, str] | None = None,
         access: Access | None = None,
+        view: Scratch | None = None,
     ) -> Ran:
-        await self._begin_work()
-        access = await self.access(access)
-        running = partial(
-            self.commands.run, command, check=check, apart=apart, timeout=timeout, env=env, access=access
-        )
-        return await self._watched(running)
+        """In a scratch `view`, only what it writes to `access.writable` lasts."""
+        if view is None:
+            await self._begin_work()
+        running = partial(self.commands.run, command, check=check, apart=apart, timeout=timeout, env=env)
+        return await self._watched(partial(running, access=await self._access(access), scratch=view))
 
     async def launch(self, launch: Launch) -> Ran:
         await self._begin_work()
-        launch = replace(launch, access=await self.access(launch.access))
+        launch = replace(launch, access=await self._access(launch.access))
         return await self._watched(partial(self.commands.launch, launch))
 
     async def snapshot(self, by: Author) -> list[Change]:
@@ -194,6 +175,12 @@ class Copy(ABC):
         if new := sorted(set(paths).difference(self.progress.excluded)):
             self.note(Excluded(new))
         self.layout.exclude(self.progress.excluded)
+
+    async def _access(self, given: Access | None = None) -> Access:
+        """That of a command which is about to start."""
+        given = given or Access()
+        private = await blocking(self._private_now) if self._terms.sandboxed else ()
+        return replace(given, hidden=[*given.hidden, *private])
 
     async def _watched(self, run: Callable[[], Awaitable[Ran]]) -> Ran:
         return await run()

@@ -18,10 +18,9 @@ from pathlib import Path
 from loopwarden.log import log
 from loopwarden.processes import Commands, LayerChange, Ran, View, remove_tree
 from loopwarden.workspace.blocking import blocking
-from loopwarden.workspace.copies.copy import Copy, ScratchView
+from loopwarden.workspace.copies.copy import Copy
 from loopwarden.workspace.copies.head_start import make_own_folder
 from loopwarden.workspace.copies.outer import private_around
-from loopwarden.workspace.copies.scratch import InFolder
 from loopwarden.workspace.copies.spares import Spares
 from loopwarden.workspace.progress import Stage
 from loopwarden.workspace.record import Changed, Delivered, Undone
@@ -60,7 +59,7 @@ class InPlace(Copy):
             text += f" Ignored files were changed or removed: {listed(damage.saved)}."
             text += f" Until you prune, the earlier ones are in {', '.join(map(str, damage.places))}."
         if damage.lost:
-            text += f" These ignored files had no copy, and their earlier contents are lost: {listed(damage.lost)}."
+            text += f" These had no copy, and their earlier contents are lost: {listed(damage.lost)}."
         self.note(Delivered(text, self.progress.result, self.opened.kept))
 
     def clear(self) -> None:
@@ -69,12 +68,12 @@ class InPlace(Copy):
     @contextlib.asynccontextmanager
     async def scratch(
         self, tree: str, *, undone: Iterable[LayerChange] = (), hidden: bool = False
-    ) -> AsyncIterator[ScratchView]:
+    ) -> AsyncIterator[None]:
         """The files that differ are swapped. What a command writes elsewhere stays, as a check's does."""
         await self._begin_work()
         try:
             await blocking(self._swap, tree)
-            yield InFolder(self)
+            yield
         finally:
             await self._swap_back()
 

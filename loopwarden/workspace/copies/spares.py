@@ -32,7 +32,7 @@ _Signatures = dict[str, list[int]]
 
 @dataclass
 class Damage:
-    """The files that are not as they were. Those in an ignored folder go by its name, unless they are lost."""
+    """The files that are not as they were. A saved one goes by the name of its ignored folder."""
 
     saved: set[str] = field(default_factory=set)
     places: list[Path] = field(default_factory=list)

@@ -147,7 +147,7 @@ class Checks:
         if where is None:
             return await self._copy.run(command, check=True, apart=apart, env=env, access=access)
         async with self._copy.scratch(where.tree, undone=where.undone, hidden=where.hidden) as view:
-            return await view.run(command, apart=apart, env=env, access=access)
+            return await self._copy.run(command, check=True, apart=apart, env=env, access=access, view=view)
 
     async def score_of(self, command: str, where: Elsewhere, *, starting: str = "") -> Measurement:
         ran = await self._vetted(command, await self.run(command, where, apart=True), starting)

@@ -91,5 +91,3 @@ def test_a_callbacks_commands_see_no_secret_and_can_plant_none(folder, home, bub
 def test_an_agents_own_evaluator_sees_the_work_in_the_folder(folder):
     settings = {"evaluate": lambda answer: (folder / "a").exists()}
     assert not run(folder, [write("a", ""), "Done."], settings).degraded
-
-

@@ -58,8 +58,8 @@ def on_a_copy(folder, function, in_place=False, **job):
     return result
 
 
-async def said(place, command):
-    return (await place.run(command)).shown(10_000)
+async def said(copy, command, view=None):
+    return (await copy.run(command, check=view is not None, view=view)).shown(10_000)
 
 
 @pytest.fixture
@@ -91,7 +91,7 @@ def test_changes_outside_the_snapshots_are_found_and_can_be_left_out_of_a_view(f
             **dict.fromkeys(["data/sub/new", "out/new", "~/rc", ".env"], "A"),
         }
         async with copy.scratch(copy.opened.tree, undone=changes) as scratch:
-            seen = await said(scratch, f"rmdir out; touch .env; {look}")
+            seen = await said(copy, f"rmdir out; touch .env; {look}", scratch)
         assert seen == before != after == await said(copy, look) and "s3cret" not in seen
 
     on_a_copy(folder, steps)
@@ -109,12 +109,14 @@ def test_a_view_has_the_files_of_its_version_and_its_writes_are_thrown_away(fold
         now, before = copy.progress.versions.tree, await said(copy, look)
         tree = copy.snapshots.mix(now, copy.opened.tree, {"tests", "tests/a", "gone", "new"})
         async with copy.scratch(tree) as scratch:
-            assert await said(scratch, "cat tests/a gone code real/a; test ! -e new") == "oldoldnew\nnew"
-            assert not await said(
-                scratch, "echo x | tee -a code data/1 data/new > ~/new; git commit -qam Mine"
+            assert (
+                await said(copy, "cat tests/a gone code real/a; test ! -e new", scratch) == "oldoldnew\nnew"
             )
-            assert await said(scratch, "cat ~/new") == "x"
-            assert await said(scratch, "cat code data/1 data/new") == "new\nx\n1x\nx"
+            assert not await said(
+                copy, "echo x | tee -a code data/1 data/new > ~/new; git commit -qam Mine", scratch
+            )
+            assert await said(copy, "cat ~/new", scratch) == "x"
+            assert await said(copy, "cat code data/1 data/new", scratch) == "new\nx\n1x\nx"
         assert await said(copy, look) == before and not list(copy.own.glob("layers/scratch/*"))
 
     on_a_copy(folder, steps)
@@ -127,7 +129,7 @@ def test_in_place_a_view_swaps_the_files_and_stores_one_that_changed_meanwhile(f
         fill(folder, {"a": "new", "b": "new", "c": "new"})
         await copy.snapshot("model")
         async with copy.scratch(copy.opened.tree) as scratch:
-            assert await said(scratch, "ls; cat a; echo saved | tee b > report") == "a\nb\nold"
+            assert await said(copy, "ls; cat a; echo saved | tee b > report", scratch) == "a\nb\nold"
 
     result = on_a_copy(folder, steps, in_place=True, sandbox="off")
     assert contents(folder) == {"a": b"new", "b": b"new", "c": b"new", "report": b"saved\n"}
@@ -148,11 +150,13 @@ def test_hidden_files_are_in_the_holdouts_view_alone(folder):
         await copy.run("mkdir held; echo fake | tee held/one held/two tests/fake_held.py data/fake_held.py")
         await copy.snapshot("model")
         async with copy.scratch(copy.opened.tree) as scratch:
-            assert "s3cret" not in await said(scratch, "grep -r s3cret .")
+            assert "s3cret" not in await said(copy, "grep -r s3cret .", scratch)
         async with copy.scratch(copy.opened.tree, hidden=True) as scratch:
-            assert await said(scratch, "cat held/* {tests,data}/*_held.py") == "s3cret 1s3cret 2s3cret 3"
+            assert (
+                await said(copy, "cat held/* {tests,data}/*_held.py", scratch) == "s3cret 1s3cret 2s3cret 3"
+            )
             leak = "cat held/one | tee tests/open.py data/1 ~/x /tmp/x .git/x held/x >> tests/more_held.py"
-            assert await said(scratch, leak) == ""
+            assert await said(copy, leak, scratch) == ""
         assert "s3cret" not in await said(copy, "grep -rs s3cret . ~ /tmp")
 
     on_a_copy(folder, steps, hide=HIDE)
@@ -214,7 +218,7 @@ async def steps(copy):
     fill(copy.folder.path, {"a": "new", "b": "new"})
     await copy.snapshot("model")
     async with copy.scratch(copy.opened.tree, hidden=True) as scratch:
-        await scratch.run("cat a held > seen")
+        await copy.run("cat a held > seen", check=True, view=scratch)
         os._exit(9)
 
 on_a_copy(Path(sys.argv[1]), steps, **eval(sys.argv[2]))

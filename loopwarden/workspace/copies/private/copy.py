@@ -16,7 +16,7 @@ from loopwarden.log import log
 from loopwarden.processes import Commands, LayerChange, Scratch, View, remove_tree
 from loopwarden.processes.paths import is_folder
 from loopwarden.workspace.blocking import blocking
-from loopwarden.workspace.copies.copy import Copy, ScratchView, Terms
+from loopwarden.workspace.copies.copy import Copy, Terms
 from loopwarden.workspace.copies.head_start import make_own_folder
 from loopwarden.workspace.copies.objections import elsewhere
 from loopwarden.workspace.copies.outer import private_around
@@ -25,7 +25,6 @@ from loopwarden.workspace.copies.private.handover import HandOver
 from loopwarden.workspace.copies.private.ignored import Ignored
 from loopwarden.workspace.copies.private.own_repository import own_repositories
 from loopwarden.workspace.copies.private.unignored import unignored
-from loopwarden.workspace.copies.scratch import Diverted
 from loopwarden.workspace.copies.secrets import hidden_paths
 from loopwarden.workspace.progress import Progress, Stage
 from loopwarden.workspace.record import Changed, Delivered
@@ -112,13 +111,13 @@ class PrivateCopy(Copy):
     @contextlib.asynccontextmanager
     async def scratch(
         self, tree: str, *, undone: Iterable[LayerChange] = (), hidden: bool = False
-    ) -> AsyncIterator[ScratchView]:
+    ) -> AsyncIterator[Scratch]:
         self._scratches.mkdir(exist_ok=True)
         folder, root = Path(tempfile.mkdtemp(dir=self._scratches)), self.project.root
         try:
             replaced = {root / each.path: each.original for each in undone}
             replaced |= await blocking(self._differing, tree, hidden, folder / "files")
-            yield Diverted(self, Scratch(root, folder, replaced))
+            yield Scratch(root, folder, replaced)
         finally:
             await blocking(remove_tree, folder)
 
