@@ -105,20 +105,30 @@ class Notifier:
         return "" if send(data["message"], f"loopwarden: {data['run_id']}") else "it was not delivered"
 
     def _run_command(self, data: dict[str, Any]) -> str:
-        from loopwarden.processes import process_group
+        from loopwarden.processes import reaped
 
         # Files, not pipes, so that a program that reads nothing or leaves a child behind cannot block us.
         with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as printed:
             given.write(json.dumps(data).encode() + b"\n")
             given.seek(0)
-            options: dict[str, Any] = {"stdin": given, "stdout": printed, "stderr": printed}
-            options["env"] = os.environ | self.variables
-            try:
-                with process_group() if os.name == "posix" else contextlib.nullcontext() as group:
-                    options |= {"cwd": self._folder, "process_group": group, "timeout": PATIENCE}
-                    status = subprocess.call(self._command or "", shell=True, **options)
-            except subprocess.TimeoutExpired:
-                return f"it was stopped after {PATIENCE:g}s"
+            command, env = self._command or "", os.environ | self.variables
+            is_posix = os.name == "posix"  # there is no reaper elsewhere
+            with subprocess.Popen(
+                reaped(["/bin/sh", "-c", command], mode="lenient") if is_posix else command,
+                shell=not is_posix,
+                cwd=self._folder,
+                env=env,
+                stdin=given,
+                stdout=printed,
+                stderr=printed,
+                start_new_session=True,
+            ) as process:
+                try:
+                    status = process.wait(PATIENCE)
+                except subprocess.TimeoutExpired:
+                    return f"it was stopped after {PATIENCE:g}s"
+                finally:
+                    process.terminate()
             printed.seek(max(0, printed.seek(0, os.SEEK_END) - 300))
             return f"it exited with {status}: {printed.read().decode(errors='replace')}" if status else ""
 

@@ -111,7 +111,7 @@ class WrappedCommand:
 
     async def _run(self, env: Mapping[str, str]) -> int:
         """The command gets the files that the shell opened, such as <(...), and a moment to tidy up."""
-        words = reaped(self.words, grace=2, attached=True)
+        words = reaped(self.words, grace=2, mode="attached")
         process = await asyncio.create_subprocess_exec(*words, env=env, cwd=self.folder, close_fds=False)
         task = asyncio.create_task(process.wait())
         try:

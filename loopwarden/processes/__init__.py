@@ -1,7 +1,6 @@
 """Running a command, in the sandbox or out of it, and ending all that it started."""
 
 from loopwarden.processes.commands import CANNOT_START, SANDBOX_RULES, Commands, Launch, Ran, vet
-from loopwarden.processes.groups import process_group
 from loopwarden.processes.paths import program, remove_tree
 from loopwarden.processes.running import reaped
 from loopwarden.processes.sandbox.bubblewrap import no_sandbox, obstacle
@@ -21,7 +20,6 @@ __all__ = [
     "View",
     "no_sandbox",
     "obstacle",
-    "process_group",
     "program",
     "reaped",
     "remove_tree",

@@ -4,7 +4,8 @@
 
 It ends all that the command started when the command ends, when it gets SIGTERM, or when the process
 CALLER dies. The command first has GRACE seconds to tidy up. In the MODE `attached`, the command keeps the
-caller's terminal and open files. The reaper imports only the standard library, so that it starts quickly.
+caller's terminal and open files. In the MODE `lenient`, a command that ends by itself may leave processes
+behind, as a mailer does. The reaper imports only the standard library, so that it starts quickly.
 """
 
 from __future__ import annotations
@@ -34,7 +35,8 @@ def main(caller: str, grace: str, mode: str, *command: str) -> int:
     while (status := child.poll()) is None and os.getppid() == int(caller):
         if select.select([signals], [], [], _POLL_SECONDS)[0] and set(os.read(signals, 4096)) - harmless:
             break
-    _end(child, float(grace), attached)
+    if status is None or mode != "lenient":
+        _end(child, float(grace), attached)
     if status is None:
         return 128 + signal.SIGKILL
     return status if status >= 0 else 128 - status

@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
+from typing import Literal
 
 from loopwarden.masking import blanked
 from loopwarden.models.profiles import known_secrets
@@ -20,12 +21,13 @@ _KEPT_BYTES = 500_000  # of each end of a stream: half of the longest result
 _CLEANUP_SECONDS = 10
 
 
-def reaped(words: Sequence[str], *, grace: float = 0, attached: bool = False) -> list[str]:
+def reaped(
+    words: Sequence[str], *, grace: float = 0, mode: Literal["apart", "attached", "lenient"] = "apart"
+) -> list[str]:
     """The words that run a command so that nothing outlives it, or us. SIGTERM ends it all.
 
-    The command gets `grace` seconds to tidy up. An `attached` one keeps our terminal and open files.
+    The command gets `grace` seconds to tidy up. reaper.py explains the modes.
     """
-    mode = "attached" if attached else "apart"
     return [sys.executable, "-I", "-S", reaper.__file__, str(os.getpid()), str(grace), mode, *words]
 
 

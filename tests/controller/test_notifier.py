@@ -14,8 +14,9 @@ from loopwarden.controller import notifier
 from loopwarden.errors import UsageError
 from loopwarden.testing import ManualClock, ScriptedModel
 from loopwarden.workspace import Workspace
-from tests.support.processes import cli, cli_json
+from tests.support.processes import cli, cli_json, until
 from tests.support.provider import Answer, Provider
+from tests.workspace.jobs import sleeper
 
 GOAL = "<b>bold</b> [a](b) $(touch planted) `touch planted`; touch planted"
 RECORD = "cat >> told.jsonl"
@@ -169,3 +170,18 @@ def test_a_model_can_change_neither_the_commands_script_nor_what_it_imports():
         True,
         False,
     )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux follows a process out of its group")
+def test_a_command_that_hangs_is_ended_with_all_that_it_started(monkeypatch):
+    sleep, sleeping = sleeper()
+    monkeypatch.setattr(notifier, "PATIENCE", 1)
+    Agent(ScriptedModel(["done"]), notify_command=f"setsid {sleep} & wait").run("go")
+    assert not sleeping()
+
+
+def test_one_that_ends_may_leave_its_delivery_running():
+    deliver = "(for _ in $(seq 999); do test -e go && touch sent && break; sleep 0.05; done) &"
+    Agent(ScriptedModel(["done"]), notify_command=deliver).run("go")
+    Path("go").touch()
+    until(Path("sent").exists)

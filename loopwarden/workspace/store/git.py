@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+import signal
 import subprocess
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from loopwarden.errors import LoopwardenError
-from loopwarden.processes import process_group, program
+from loopwarden.processes import program
 
 ShouldStop = Callable[[], bool]
 
@@ -72,7 +74,7 @@ class Git:
         }
         settings = (word for each in _SETTINGS for word in ("-c", each))
         with (
-            process_group(should_stop) as group,
+            _process_group(should_stop) as group,
             subprocess.Popen(
                 [program("git", self._root) or "git", *settings, *arguments],
                 cwd=work_tree or self._store,
@@ -102,6 +104,37 @@ class Git:
         for path in [path for pattern in _LEFTOVERS for path in self._store.glob(pattern)]:
             shutil.rmtree(path, ignore_errors=True)
             path.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _process_group(should_stop: ShouldStop | None) -> Iterator[int]:
+    """A group for one git, which is killed when the context ends, if `should_stop` says so, or if we die.
+
+    Every other program runs under the reaper, which takes many times longer to start than git takes to run.
+    The group's leader is a shell that kills it when a pipe from us closes. Being a group of its own, it does
+    not get Ctrl-C, which pauses the run and must not cut a revert short.
+    """
+    leader, done = ["/bin/sh", "-c", "read _; kill -9 0"], threading.Event()
+    with subprocess.Popen(leader, stdin=subprocess.PIPE, env={}, process_group=0) as guard:
+
+        def kill_when_asked(should_stop: ShouldStop) -> None:
+            while not done.wait(0.05):
+                if should_stop():
+                    os.killpg(guard.pid, signal.SIGKILL)
+                    return
+
+        if watcher := should_stop and threading.Thread(
+            target=kill_when_asked, args=[should_stop], daemon=True
+        ):
+            watcher.start()
+        try:
+            yield guard.pid
+        finally:
+            done.set()
+            if watcher:
+                watcher.join()
+            with contextlib.suppress(OSError):  # it has been killed already
+                os.killpg(guard.pid, signal.SIGKILL)
 
 
 def check_not_stopped(should_stop: ShouldStop | None) -> None:
