@@ -83,9 +83,9 @@ def _model_of(spec: RunSpec) -> str:
 
 
 def check_still_priced(spec: RunSpec, model: Model) -> None:
-    """A local address is free unless priced, so a price that got lost would lift the cap."""
-    to_ollama = model.name.startswith("ollama:") and not spec.model.startswith("ollama:")
-    if spec.paid and isinstance(model, HttpModel) and model.assumed_free and not to_ollama:
+    """Ollama is free unless priced, so a price that a change of model has dropped would lift the cap."""
+    was_priced = spec.paid and _model_of(spec).startswith("ollama:")
+    if was_priced and isinstance(model, HttpModel) and model.assumed_free:
         raise UsageError(
             f"the run's calls had a price, but those of {model.name} would count as free; "
             "give its price, as with --price IN,OUT, which can be 0,0"

@@ -25,6 +25,7 @@ from loopwarden.models.base import output_cap
 from loopwarden.models.formats.wire import Draft
 from loopwarden.models.http import charged
 from loopwarden.models.network.exchange import Exchange
+from loopwarden.models.network.ollama import run_within_window
 
 OUTPUT_CAP = 16_384
 """Unless the request or the settings name one. A program may give up at a reply that is cut."""
@@ -97,7 +98,7 @@ class Relay(ABC):
         async with call.hold as hold:
             started, self.sending = datetime.now(UTC), True
             try:
-                draft = await self._send(route, hold.output_tokens // request.replies)
+                draft = await self._send(route, hold.output_tokens // request.replies, bound)
             except ModelError as error:
                 raise self._after(call, error) from None
             finally:
@@ -111,7 +112,7 @@ class Relay(ABC):
             call.replied(reply)
         return reply
 
-    async def _send(self, route: Route, cap: int) -> Draft:
+    async def _send(self, route: Route, cap: int, bound: int) -> Draft:
         request, profile = self.request, route.profile
         advice = {rf"\b{profile.cap}\b": self._how_to_set_the_cap} if request.cap is None else {}
         self._outlet.expect(route.secrets, wants_usage=request.wants_usage)
@@ -129,9 +130,8 @@ class Relay(ABC):
             self._outlet.flow,
             request.replies,
         )
-        return await exchange.run(
-            route.connections, request.written(profile.cap, cap, route.fields), self._timeout
-        )
+        body = request.written(profile.cap, cap, route.fields)
+        return await run_within_window(exchange, route.connections, body, self._timeout, bound)
 
     def _message(self, draft: Draft, model: str, thread: str) -> Message:
         request, calls = self.request, tuple(call_of(*call) for call in draft.calls)

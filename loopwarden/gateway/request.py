@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from loopwarden.gateway.dialects import Dialect
 from loopwarden.gateway.parts import FRAMING, Block, Refused, digest
 from loopwarden.messages import ToolSpec
-from loopwarden.models.formats.wire import dig, dumps
+from loopwarden.models.formats.wire import dig, encoded
 from loopwarden.models.pricing.terms import Terms
 from loopwarden.models.pricing.token_bounds import request_size
 from loopwarden.models.profiles import Json
@@ -135,11 +135,11 @@ class ProgramRequest:
                 body[name] = body[name] | value  # such as OpenRouter's choices of where data may go
             else:
                 body[name] = value
-        return encodable(dumps(body)).encode()
+        return encoded(body)
 
     def for_model(self, model: str) -> bytes:
         """The same with no cap, for the provider to count its tokens."""
-        return encodable(dumps(self._body | {"model": model})).encode()
+        return encoded(self._body | {"model": model})
 
 
 def _joined(texts: list[str]) -> str:

@@ -33,6 +33,8 @@ class Request:
     temperature: float | None = None
     stream: bool = False
     """Whether to stream this reply, even if the model was made not to."""
+    input_bound: int | None = None
+    """The most tokens that the input can be, where that is known."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -89,7 +89,7 @@ class HttpModel:
         self._tariff = Tariff(provider, self._model, price, self._address, Terms.of(self._extra))
         self._variant = base_url, thinking, dict(extra or {})
         self.assumed_free = self._tariff.assumed_free
-        """It has no price, and counts as free because it is local."""
+        """It has no price, and counts as free because Ollama runs it."""
         self.unbounded = self._tariff.unbounded
         """Why no price can bound its calls, so that a dollar cap must refuse it. Empty if one can."""
 
@@ -157,6 +157,7 @@ class HttpModel:
 
     async def _complete(self, request: Request, writer: BodyWriter) -> Reply:
         from loopwarden.models.network.exchange import Exchange
+        from loopwarden.models.network.ollama import run_within_window
 
         profile = writer.profile_for(request)
         format, started = FORMATS[profile.format], datetime.now(UTC)
@@ -165,7 +166,9 @@ class HttpModel:
         exchange = Exchange(self.name, url, format, profile, self._key(), request.on_text, settings, headers)
         body = writer.encode(request, profile, self._tariff.usual_rates(0))
         try:
-            draft = await exchange.run(self._connections, body, self._timeout)
+            draft = await run_within_window(
+                exchange, self._connections, body, self._timeout, request.input_bound
+            )
         except ModelError as error:
             if error.fault is Fault.UNREACHABLE and self._has_answered:  # so the address is right
                 error.fault = Fault.TRANSIENT

@@ -35,6 +35,8 @@ class Profile:
     """Where it takes the Messages format, if that is not under `base_url`."""
     needs_key: bool = True
     free: bool = False
+    drops_input: bool = False
+    """Whether it silently drops what does not fit its window, as Ollama does."""
     echo: tuple[str, ...] = ()
     """The fields of a Chat reply whose reasoning must be sent back."""
     no_echo: Json = field(default_factory=dict)
@@ -192,6 +194,8 @@ def profile_for(provider: str, name: str, address: Address | None = None) -> Pro
         profile = replace(profile, vendor="aws")  # only Bedrock has such names
     if provider == "ollama" and name.endswith((":cloud", "-cloud")):  # relayed to its paid service
         profile = replace(profile, free=False)
+    elif profile.free or (address and address.origin.endswith(":11434")):  # whichever provider is named
+        profile = replace(profile, drops_input=True)
     if model.claude and profile.vendor:
         profile = _for_claude(profile, model)
     dial = profile.dial

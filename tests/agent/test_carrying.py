@@ -35,9 +35,9 @@ def test_a_resumed_run_keeps_its_price_and_what_else_the_agent_leaves_out(server
     assert agent.settings.system is None
 
 
-def test_a_paid_run_is_not_resumed_by_a_model_that_counts_as_free(server):
+def test_a_paid_run_is_not_resumed_by_a_model_that_has_no_price(server):
     Agent(server.model(), budget="0.1", max_output_tokens=300, cooldown=0, max_steps=40).run("go", run_id="r")
-    with pytest.raises(UsageError, match="would count as free"):
+    with pytest.raises(UsageError, match="no price is known"):
         Agent(server.model(price=None)).resume("r")
     assert Agent(server.model(price=Price(0, 0))).resume("r").stop_reason == "max_steps"
 
@@ -64,9 +64,9 @@ def test_continue_keeps_a_price_for_the_same_model_and_wants_one_for_another(ser
         "--budget",
         "0.05",
     ]
-    assert "would count as free" in cli(*other).stderr
+    assert "no price is known" in cli(*other).stderr
     Agent(server.model("messages"), budget=1, max_steps=1).run("go", run_id="claude")
-    assert "would count as free" in cli("continue", "claude", *other[2:]).stderr
+    assert "no price is known" in cli("continue", "claude", *other[2:]).stderr
     assert cli_json(*other, "--price", "1,20", status=3)["stop_reason"] == "budget"
     assert server.requests[-1].body["model"] == "other"
 

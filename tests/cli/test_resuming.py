@@ -28,7 +28,7 @@ def test_a_switch_of_model_lasts_through_a_prune_and_a_plain_resume(home, monkey
         agent = Agent("compatible:old", base_url=server.url, price="1,2", budget=1)
         assert "--model" in agent.run("go", run_id="r").detail
         refused = cli("resume", "r", "--model", "compatible:new", "--say", "never said")
-        assert (refused.returncode, "would count as free" in refused.stderr) == (2, True)
+        assert (refused.returncode, "no price is known" in refused.stderr) == (2, True)
         changes = ["--model", "compatible:new", "--price", "1,2", "--max-output-tokens", "500"]
         assert cli_json("resume", "r", *changes, "--say", "hint", status=4)["stop_reason"] == "no_credit"
         assert agent.resume("r").stop_reason == "no_credit"

@@ -132,10 +132,12 @@ def test_the_key_for_another_server_is_not_sent_to_the_maker(format, maker, name
     check()
 
 
-def test_a_free_model_takes_fields_that_we_do_not_know():
+@pytest.mark.parametrize(("budget", "price"), [(0, None), (1, (0, 0))])
+def test_a_local_or_free_model_takes_fields_that_we_do_not_know(budget, price):
     with Provider(["Yes"]) as server:
-        settings = {"model": "compatible:mine", "price": None}
-        run = Served(server, lambda s: post(s, "chat", body("chat", grammar="x")), settings=settings).run()
+        settings = {"model": "compatible:mine", "price": price}
+        run = Served(server, lambda s: post(s, "chat", body("chat", grammar="x")), budget, settings=settings)
+        run.run()
     assert (server.requests[0].body["grammar"], run.result.cost) == ("x", 0)
 
 
@@ -152,6 +154,7 @@ def test_a_field_that_is_given_twice_reaches_the_provider_once():
     [
         ({}, [], "OPENAI_API_KEY; or .* ANTHROPIC_API_KEY"),
         ({"model": "compatible:mine"}, [], "needs a base URL"),
+        ({"model": "compatible:x", "base_url": "http://localhost:1/v1", "budget": 1}, [], "--price"),
         ({"model": "anthropic:claude-opus-5-5"}, ["responses"], "does not translate"),
         ({"model": "compatible:x", "base_url": "https://models.example/v1", "budget": 1}, [], "--price"),
     ],

@@ -161,7 +161,7 @@ def test_a_call_is_charged_at_the_service_tier_that_served_it():
     [
         ("ollama:deepseek-r1:8b", None, True),
         *(
-            ("compatible:gpt-5", f"http://{host}:8080", True)
+            ("compatible:gpt-5", f"http://{host}:8080", False)
             for host in ("localhost", "[::1]", "10.0.0.2", "box.local")
         ),
         *(
@@ -174,8 +174,18 @@ def test_a_call_is_charged_at_the_service_tier_that_served_it():
         ("openai:no-such-model", "http://localhost:8080", False),
     ],
 )
-def test_local_models_are_free_and_unknown_ones_unpriced(spec, base_url, free):
+def test_ollamas_own_models_are_free_and_unknown_ones_unpriced(spec, base_url, free):
     assert HttpModel(spec, base_url=base_url).rates(1) == (Rates(0, 0) if free else None)
+
+
+def test_a_local_server_may_be_a_paid_proxy_so_only_a_dollar_cap_needs_its_price():
+    with Provider(lambda _: "Done.") as server:
+        with pytest.raises(UsageError, match="0,0 if it is free"):
+            Agent("compatible:mine", base_url=server.url, budget=1).run("go")
+        assert not server.requests
+        for given in ({}, {"budget": 1, "price": "0,0"}):
+            result = Agent("compatible:mine", base_url=server.url, **given).run("go")
+            assert (result.content, result.cost) == ("Done.", 0)
 
 
 def test_an_unpriced_model_reports_tokens_and_no_cost():

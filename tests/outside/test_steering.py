@@ -107,7 +107,7 @@ def test_a_resume_can_change_the_model_for_good_but_not_the_job(folder):
             CodingAgent("claude", workspace=folder, until="true").resume(RUN)
         with pytest.raises(UsageError, match="thinking has no meaning"):
             agent.resume(RUN, thinking="high")
-        with pytest.raises(UsageError, match="would count as free"):
+        with pytest.raises(UsageError, match="no price is known"):
             agent.resume(RUN, model="compatible:other", base_url=server.url)
         agent.resume(RUN, model="compatible:other", base_url=server.url, price="0,100")
     assert server.requests[-1].body["model"] == "other"

@@ -29,7 +29,8 @@ def check_priced(model: Priced) -> None:
     if model.rates(0) is None:
         raise UsageError(
             f"no price is known for {model.name}, so a dollar cap cannot be kept; "
-            "give its price in dollars per million tokens, as --price IN,OUT or price=(IN, OUT); "
+            "give its price in dollars per million tokens, as --price IN,OUT or price=(IN, OUT), "
+            "which is 0,0 if it is free; "
             f"or {IF_NEW}"
         )
 
@@ -55,7 +56,7 @@ class ModelCall:
     ) -> None:
         """With room for fewer than `whole` tokens out, the run waits or asks. `patient` is as in Quote."""
         self._run, self._name, self._purpose, self._key = run, model.name, purpose, key
-        self._conversation = conversation
+        self._conversation, self._input_bound = conversation, input_bound
         self.choices: Sequence[str] = (model.name,)
         """The models that its caller can send it to, the preferred one first."""
         self.has_worked: bool | None = None
@@ -73,8 +74,7 @@ class ModelCall:
     async def send(self, model: Model, request: Request, frame: int = 0) -> Reply:
         """After a fault it raises a Wait, or CallFailed where the same request would fail again."""
         async with self.hold as hold:
-            if hold.output_tokens != request.max_output_tokens:
-                request = replace(request, max_output_tokens=hold.output_tokens)
+            request = replace(request, max_output_tokens=hold.output_tokens, input_bound=self._input_bound)
             try:
                 reply = await model.complete(request)
             except ModelError as error:

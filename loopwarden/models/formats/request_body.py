@@ -16,10 +16,10 @@ from loopwarden.models.formats import anthropic, chat, responses
 from loopwarden.models.formats.history import EncodedHistory
 from loopwarden.models.formats.schemas import flattened, strict
 from loopwarden.models.formats.thinking import Thinking
-from loopwarden.models.formats.wire import Format, dig, dumps
+from loopwarden.models.formats.wire import Format, dig, encoded
 from loopwarden.models.pricing.prices import MILLION
 from loopwarden.models.profiles import Json, Profile, profile_for_tools
-from loopwarden.text import brief, encodable
+from loopwarden.text import brief
 
 FORMATS: dict[str, Format] = {"chat": chat, "responses": responses, "messages": anthropic}
 
@@ -51,7 +51,7 @@ class BodyWriter:
         items = body.pop(name)
         system = [item for item in items[:1] if item.get("role") == "system"]
         listed = b"".join([_listed(system), older, _listed(items[len(system) :])]).removesuffix(b",")
-        return b'%b,"%b":[%b]}' % (_encoded(body)[:-1], name.encode(), listed)
+        return b'%b,"%b":[%b]}' % (encoded(body)[:-1], name.encode(), listed)
 
     def _encode_older(self, profile: Profile, messages: Sequence[Message]) -> bytes:
         format = FORMATS[profile.format]
@@ -135,13 +135,9 @@ def upstreams(profile: Profile, rates: Rates | None) -> Json:
     return {"require_parameters": True, "max_price": {k: float(v * MILLION) for k, v in ceiling.items()}}
 
 
-def _encoded(value: Any) -> bytes:
-    return encodable(dumps(value)).encode()
-
-
 def _listed(items: list[Json]) -> bytes:
     """JSON array items, each followed by a comma."""
-    return _encoded(items)[1:-1] + b"," if items else b""
+    return encoded(items)[1:-1] + b"," if items else b""
 
 
 def _merged(under: Json, over: Json) -> Json:

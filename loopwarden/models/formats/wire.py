@@ -14,6 +14,7 @@ from loopwarden.errors import UsageError
 from loopwarden.messages import Finish, Message, ToolCall, Usage
 from loopwarden.models.base import Request
 from loopwarden.models.profiles import Json, Profile
+from loopwarden.text import encodable
 
 _MOST_TOKENS = 10**9
 _DEEPEST = 64
@@ -157,6 +158,10 @@ def clean(value: Any, depth: int = 0) -> Any:
 
 def dumps(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def encoded(value: Any) -> bytes:
+    return encodable(dumps(value)).encode()
 
 
 def replay(message: Message, text: Callable[[str], Json], call: Callable[[ToolCall], Json]) -> Iterator[Json]:

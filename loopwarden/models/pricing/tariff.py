@@ -21,7 +21,7 @@ _NO_TERMS = Terms()
 
 
 class Tariff:
-    """The price given, or else nothing for a local model, or else the listed price.
+    """The price given, or else nothing for a model that Ollama runs, or else the listed price.
 
     `terms` are what a request asks for. With `long_writes`, a hold covers a long-lived cache even if they
     ask for none. A provider that we do not know is looked up by its name.
@@ -45,15 +45,16 @@ class Tariff:
             profile = replace(profile, cache_factors=factors)
         self._profile = profile
         self._vendor = profile.vendor or (None if provider in PROFILES else provider)
-        if provider == "compatible":
-            local = bool(address and address.local)
-        else:
-            local = profile.free and not (address and address.host.endswith("ollama.com"))
-        self.assumed_free = price is None and local
-        """It has no price, and counts as free because it is local."""
-        self._price = profile.with_cache_rates(price) if price else FREE if local else None
+        # A private address says nothing of the price, since a proxy for a paid service has one too.
+        self.assumed_free = (
+            not price and profile.free and not (address and address.host.endswith("ollama.com"))
+        )
+        """It has no price, and counts as free because Ollama runs it."""
+        self._price = profile.with_cache_rates(price) if price else FREE if self.assumed_free else None
         free = bool(self._price and self._price.rates() == FREE.rates())
-        self.unbounded_terms = "" if free else self._why_terms_are_unbounded()
+        # Local servers have fields of their own, and with no price there is no dollar cap for one to pass.
+        own_server = provider == "compatible" and not price and address and address.local
+        self.unbounded_terms = "" if free or own_server else self._why_terms_are_unbounded()
         """Why no price can bound a request with these terms. Empty if one can."""
         has_fees = profile.model.extra_fees and self._vendor and not free
         fees = f"{self.name} has fees beyond its tokens, such as for searches" if has_fees else ""
