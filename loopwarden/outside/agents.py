@@ -25,7 +25,7 @@ from loopwarden.masking import blanked, masked, secrets_in
 from loopwarden.models.profiles import known_secrets
 from loopwarden.outside.programs import program_for
 from loopwarden.outside.session import OutsideSession
-from loopwarden.outside.usage import check_for_agent, check_for_wrap
+from loopwarden.outside.vetting import check_for_agent, check_for_wrap
 from loopwarden.outside.worker import ProgramWorker
 from loopwarden.outside.wrapping import WrappedCommand
 from loopwarden.settings import DEFAULTS, Settings
@@ -128,13 +128,12 @@ class CodingAgent(OutsideRunner):
         check_for_agent(settings)
 
     def _needs(self) -> tuple[Need, ...]:
-        own = Need(
-            NeedKind.CODING_AGENT, f"CodingAgent({self.name!r}{', own_login=True' * self.settings.own_login})"
-        )
+        login = ", own_login=True" if self.settings.own_login else ""
+        own = Need(NeedKind.CODING_AGENT, f"CodingAgent({self.name!r}{login})")
         return own, Need(NeedKind.WORKSPACE, self._workspace.need)
 
     def _describe(self, spec: RunSpec) -> RunSpec:
-        return replace(spec, model=self.name + " (own login)" * self.settings.own_login)
+        return replace(spec, model=f"{self.name} (own login)" if self.settings.own_login else self.name)
 
     def _bind(self, setup: Setup, folder: str | None) -> None:
         job = self._workspace.employ(worker := ProgramWorker(setup, self._program), Host.of(setup))

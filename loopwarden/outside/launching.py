@@ -31,7 +31,7 @@ _LEADS_ELSEWHERE = "ANTHROPIC_|OPENAI_"
 
 
 @dataclass(frozen=True, slots=True)
-class Task:
+class ProgramInput:
     """What one run of a program is asked to do."""
 
     prompt: str
@@ -80,62 +80,66 @@ class Launcher:
         way = folders(self.root)
         for folder in way:
             ours, its = (_first_file(folder, names) for names in (NAMES, self.program.reads))
-            read = (
-                [file.resolve() for file, _ in with_imports(its, way[0], set())]
-                if its and ours != its
-                else []
-            )
-            if ours and ours != its and ours.resolve() not in read:
-                return True
+            if ours and ours != its:
+                imported = with_imports(its, way[0], set()) if its else ()
+                if ours.resolve() not in (file.resolve() for file, _ in imported):
+                    return True
         return False
 
     def through_gateway(
-        self, task: Task, base: Mapping[str, str], gateway: Mapping[str, str], user: UserSetup
+        self, given: ProgramInput, base: Mapping[str, str], gateway: Mapping[str, str], user: UserSetup
     ) -> Launch:
         """With the `gateway`'s variables in place of any that lead elsewhere, and with no login."""
         elsewhere = f"{_LEADS_ELSEWHERE}|{self.program.own_variables}"
         kept = {name: value for name, value in base.items() if not re.match(elsewhere, name)}
         options = next((self.program.gateway[each] for each in self.formats), Options())
-        options = replace(options, variables={**self.program.home.moved, **options.variables})
-        values = {**self._values(task), **gateway, "home": str(user.folder) if user.home.places else None}
-        launch = self._launch(task, options, kept | dict(gateway) | unproxied(base), values)
+        options = replace(options, variables={**self.program.user_files.relocation, **options.variables})
+        values = {
+            **self._values(given),
+            **gateway,
+            "home": str(user.folder) if user.files.places else None,
+        }
+        launch = self._launch(given, options, kept | dict(gateway) | unproxied(base), values)
         return replace(launch, access=user.in_own_folder(launch.access, _filled(options.files, values, {})))
 
-    def with_own_login(self, task: Task, base: Mapping[str, str], user: UserSetup) -> Launch:
+    def with_own_login(self, given: ProgramInput, base: Mapping[str, str], user: UserSetup) -> Launch:
         """With the network, its login and its settings."""
-        names = self.program.home.login_variables
+        names = self.program.user_files.login_variables
         env = dict(base) | {name: os.environ[name] for name in names if name in os.environ}
         options = Options(self.program.own_model if self.model[1] else ())
-        launch = self._launch(task, options, env, self._values(task))
+        launch = self._launch(given, options, env, self._values(given))
         return replace(launch, access=user.with_login(launch.access))
 
-    def _values(self, task: Task) -> dict[str, str | int | None]:
+    def _values(self, given: ProgramInput) -> dict[str, str | int | None]:
         settings, (provider, model) = self.settings, self.model
         window, top = settings.context_window, str(folders(self.root)[0])
+        output = settings.max_output_tokens if settings.names("max_output_tokens") else _USUAL_OUTPUT
         return {
             "provider": provider,
             "model": model,
             "window": window,
-            "output": window and min(settings.max_output_tokens or _USUAL_OUTPUT, window // 4),
+            "output": window and min(output, window // 4),
             "top": top,
             "quoted_top": json.dumps(top, ensure_ascii=False),
-            "conversation": task.conversation,
-            "instructions": _argument(task.instructions),
+            "conversation": given.conversation,
+            "instructions": _argument(given.instructions),
             "command_milliseconds": round(settings.command_timeout * 1000),
         }
 
-    def _launch(self, task: Task, more: Options, env: dict[str, str], values: Mapping[str, Any]) -> Launch:
+    def _launch(
+        self, given: ProgramInput, more: Options, env: dict[str, str], values: Mapping[str, Any]
+    ) -> Launch:
         program, own = self.program, self.program.options
         for name, value in _filled({**own.variables, **more.variables}, values, {}).items():
             env[name] = value if isinstance(value, str) else json.dumps(value)
         if not program.is_known:  # the user's own words, in which only the prompt is filled in
-            words = [word.replace(PROMPT, _argument(task.prompt)) for word in own.words[1:]]
+            words = [word.replace(PROMPT, _argument(given.prompt)) for word in own.words[1:]]
             return Launch([self.path, *words], env, Access(programs=self._needed(own.words[1:])))
-        last = [*more.words, *(program.instruct if task.instructions else ())]
+        last = [*more.words, *(program.add_instructions if given.instructions else ())]
         last += () if os.path.lexists(folders(self.root)[0] / ".git") else program.without_git
-        last += program.resume if task.conversation else ()
+        last += program.resume if given.conversation else ()
         words = [*own.words[1:], *program.flags, *_filled(last, values)]  # of two flags, the later wins
-        return Launch([self.path, *words], env, Access(programs=self._needed(())), input=task.prompt)
+        return Launch([self.path, *words], env, Access(programs=self._needed(())), input=given.prompt)
 
     def _needed(self, arguments: tuple[str, ...]) -> list[str]:
         """The paths that it is started from."""
@@ -199,4 +203,5 @@ def _argument(prompt: str) -> str:
     data, half = storable(prompt).encode(), _LONGEST_ARGUMENT // 2
     if len(data) > _LONGEST_ARGUMENT:
         data = b"%b\n[... cut ...]\n%b" % (data[:half], data[-half:])
-    return " " * data.startswith(b"-") + os.fsdecode(data.decode(errors="ignore").encode())
+    word = os.fsdecode(data.decode(errors="ignore").encode())
+    return f" {word}" if word.startswith("-") else word

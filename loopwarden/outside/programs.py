@@ -27,7 +27,7 @@ class Options:
 
 
 @dataclass(frozen=True, slots=True)
-class Home:
+class UserFiles:
     """Where a program keeps the user's files."""
 
     places: tuple[str, ...] = ()
@@ -40,13 +40,13 @@ class Home:
     """Those that it reads from each folder above a repository."""
     settings: tuple[str, ...] = ()
     """These can hold keys or name another server, so they are shown only with the login."""
-    moved: Mapping[str, str] = field(default_factory=dict)
+    relocation: Mapping[str, str] = field(default_factory=dict)
     """The variables that give it the folder `$home`, and no login."""
     login: tuple[str, ...] = ()
     """The files of the login. It must be able to write a renewed one."""
     login_places: tuple[str, ...] = ()
     """Other folders that may hold them."""
-    beside: tuple[str, ...] = ()
+    outer_settings: tuple[str, ...] = ()
     """Settings that are outside its folder, by their paths from there."""
     login_variables: tuple[str, ...] = ()
     """Secrets that are part of the login, and variables that move its folder."""
@@ -63,7 +63,7 @@ class Program:
     resume: tuple[str, ...] = ()
     without_git: tuple[str, ...] = ()
     """The words for a project that is in no repository."""
-    instruct: tuple[str, ...] = ()
+    add_instructions: tuple[str, ...] = ()
     """The words that put the project's `$instructions` in its system text, where no compaction drops them."""
     reads: tuple[str, ...] = ()
     """The files of project instructions that it reads by itself. Of those in one folder, the first counts."""
@@ -76,7 +76,7 @@ class Program:
     own_model: tuple[str, ...] = ()
     """The words that choose a model when it uses its own login."""
     fields: Fields | None = None
-    home: Home = field(default_factory=Home)
+    user_files: UserFiles = field(default_factory=UserFiles)
     own_variables: str = "(?!)"
     """A pattern for the user's variables that could lead it away from the gateway or from its own folder."""
     start_seconds: float = 0
@@ -107,7 +107,7 @@ _CLAUDE = Program(
         {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1", "BASH_MAX_TIMEOUT_MS": "$command_milliseconds"},
     ),
     resume=("--resume", "$conversation"),
-    instruct=("--append-system-prompt", "$instructions"),
+    add_instructions=("--append-system-prompt", "$instructions"),
     reads=("CLAUDE.md", "AGENTS.md"),
     gateway={
         "messages": Options(
@@ -130,14 +130,14 @@ _CLAUDE = Program(
         work=Field("message.usage.output_tokens", {"type": "assistant"}),
         reset=Field("rate_limit_info.resetsAt", {"rate_limit_info.status": "rejected"}),
     ),
-    home=Home(
+    user_files=UserFiles(
         places=("$CLAUDE_CONFIG_DIR", "~/.claude"),
         instructions=_words("CLAUDE.md rules skills agents commands output-styles"),
         above=_words("CLAUDE.md CLAUDE.local.md AGENTS.md .claude/CLAUDE.md .claude/rules"),
         settings=_words(".claude.json settings.json hooks plugins"),
-        moved={"CLAUDE_CONFIG_DIR": "$home"},
+        relocation={"CLAUDE_CONFIG_DIR": "$home"},
         login=(".credentials.json",),
-        beside=("../.claude.json",),
+        outer_settings=("../.claude.json",),
         login_variables=("CLAUDE_CODE_OAUTH_TOKEN", "CLAUDE_CONFIG_DIR"),
     ),
     own_variables=r"CLAUDE_CODE_USE_|CLAUDECODE",
@@ -173,12 +173,12 @@ _CODEX = Program(
         error=Field("error.message", {"type": "turn.failed"}),
         work=Field("item.command", {"type": "item.started"}),
     ),
-    home=Home(
+    user_files=UserFiles(
         places=("$CODEX_HOME", "~/.codex"),
         instructions=_words("AGENTS.md AGENTS.override.md rules skills agents"),
         shared=("~/.agents/skills",),
         settings=("config.toml", "hooks.json"),
-        moved={"CODEX_HOME": "$home"},
+        relocation={"CODEX_HOME": "$home"},
         login=("auth.json",),
         login_variables=("CODEX_HOME",),
     ),
@@ -218,12 +218,12 @@ _OPENCODE = Program(
         error=Field("error.data.message", {"type": "error"}),
         work=Field("part", {"type": "step_finish"}),
     ),
-    home=Home(
+    user_files=UserFiles(
         places=("$XDG_CONFIG_HOME/opencode", "~/.config/opencode"),
         instructions=_words("AGENTS.md skill skills agent agents command commands"),
         shared=("~/.claude/CLAUDE.md", "~/.claude/skills", "~/.agents/skills"),
         settings=_words("opencode.json opencode.jsonc plugin plugins tool tools"),
-        moved={"OPENCODE_AUTH_CONTENT": "{}", "OPENCODE_DB": "$home/opencode.db"},
+        relocation={"OPENCODE_AUTH_CONTENT": "{}", "OPENCODE_DB": "$home/opencode.db"},
         login=("auth.json",),
         login_places=("~/.local/share/opencode", "$XDG_DATA_HOME/opencode"),
     ),
@@ -263,7 +263,7 @@ _PI = Program(
         error=Field("message.errorMessage", {"type": "message_end"}),
         work=Field("assistantMessageEvent", {"type": "message_update"}),
     ),
-    home=Home(
+    user_files=UserFiles(
         places=("$PI_CODING_AGENT_DIR", "~/.pi/agent"),
         instructions=_words(
             "AGENTS.md AGENTS.override.md CLAUDE.md SYSTEM.md APPEND_SYSTEM.md skills prompts"
@@ -271,7 +271,7 @@ _PI = Program(
         shared=("~/.agents/skills",),
         above=("AGENTS.md", "AGENTS.override.md", "CLAUDE.md"),
         settings=_words("settings.json models.json mcp.json extensions"),
-        moved={"PI_CODING_AGENT_DIR": "$home"},
+        relocation={"PI_CODING_AGENT_DIR": "$home"},
         login=("auth.json",),
         login_variables=("PI_CODING_AGENT_DIR",),
     ),
@@ -316,10 +316,14 @@ _AIDER = Program(
     },
     default_model="anthropic:claude-sonnet-5-5",
     own_model=("--model", "$provider/$model"),
-    home=Home(
+    user_files=UserFiles(
         places=("~/.aider",),
         login=("oauth-keys.env",),
-        beside=("../.aider.conf.yml", "../.aider.model.settings.yml", "../.aider.model.metadata.json"),
+        outer_settings=(
+            "../.aider.conf.yml",
+            "../.aider.model.settings.yml",
+            "../.aider.model.metadata.json",
+        ),
     ),
     own_variables=r"AIDER_",
     start_seconds=60,
@@ -349,7 +353,7 @@ def program_for(agent: str) -> Program:
             f"for a shell, write: sh -c 'COMMAND \"$1\"' sh {PROMPT}"
         )
     if slots or not namesake:
-        return Program(Options(words), home=namesake.home if namesake else Home())
+        return Program(Options(words), user_files=namesake.user_files if namesake else UserFiles())
     name, *own = namesake.options.words
     options = replace(namesake.options, words=(command if "/" in command else name, *own))
     flags = rest[1:] if rest[:1] == own[:1] and not own[0].startswith("-") else rest  # as in `codex exec`

@@ -69,7 +69,8 @@ class Transcript:
 
     def _read(self, fields: Fields, line: Any) -> None:
         self.conversation = _text(fields.conversation.read(line)) or self.conversation
-        self.answer = _text(fields.answer.read(line)) or self.answer
+        if answer := _text(fields.answer.read(line)):  # so it has got past any earlier error
+            self.answer, self.error = answer, ""
         self.error = _text(fields.error.read(line)) or self.error
         self.worked |= bool(fields.work.read(line))
         if fields.reset and isinstance(reset := fields.reset.read(line), int | float):

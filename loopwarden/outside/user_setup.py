@@ -14,15 +14,15 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from loopwarden.outside.programs import Home
-from loopwarden.processes import Access, remove_tree
-from loopwarden.processes.paths import real
+from loopwarden.outside.programs import UserFiles
+from loopwarden.processes import Access
+from loopwarden.processes.paths import real, remove
 from loopwarden.processes.toolchains import SYSTEM
 from loopwarden.workspace.instructions import folders, imports
 from loopwarden.workspace.store.layout import is_named_by_tools, is_never_shown
 
 
-def expand(places: Iterable[str]) -> list[Path]:
+def _expanded(places: Iterable[str]) -> list[Path]:
     """One that names a variable which is not set is left out."""
     values = {name: value for name, value in os.environ.items() if value}
     paths = (
@@ -38,7 +38,7 @@ def expand(places: Iterable[str]) -> list[Path]:
 
 @dataclass(frozen=True, slots=True)
 class UserSetup:
-    home: Home
+    files: UserFiles
     root: Path
     own: Path
     """A folder of the run's own."""
@@ -49,55 +49,54 @@ class UserSetup:
         """The program's own, by the path that the program knows it by."""
         return self._users if self.sandboxed else self.own / "program"
 
-    def in_own_folder(self, access: Access, files: Mapping[str, Any]) -> Access:
-        """Give the program its folder, with these JSON `files`, and with no setting of an earlier attempt."""
-        if not self.home.places:
+    def in_own_folder(self, access: Access, written: Mapping[str, Any]) -> Access:
+        """Give the program its folder, with the `written` JSON files and no earlier attempt's settings."""
+        if not self.files.places:
             return access
         (folder := self.own / "program").mkdir(exist_ok=True)
         folder.chmod(0o700)
         shown, users = self._shown(), self._users
-        linked = {path.relative_to(users).parts[0] for path in shown if users in path.parents}
-        for name in {
-            *self.home.instructions,
-            *self.home.settings,
-            *files,
-            *(() if self.sandboxed else linked),
-        }:
-            _remove(folder / name)
-        for name, data in files.items():
+        inside = {path.relative_to(users).parts[0] for path in shown if users in path.parents}
+        linked = set() if self.sandboxed else inside  # links stand in for the sandbox's mounts
+        for name in {*self.files.instructions, *self.files.settings, *written, *linked}:
+            remove(folder / name)
+        for name, data in written.items():
             (folder / name).write_text(json.dumps(data))
-        for name in () if self.sandboxed else linked:
+        for name in linked:
             (folder / name).symlink_to(users / name)
         return replace(access, readable=shown, writable={users: folder})
 
     def with_login(self, access: Access) -> Access:
         """The user's settings are read-only, and the login can be renewed. We do not look into them."""
-        places = expand((*self.home.places, *self.home.login_places))
+        places = _expanded((*self.files.places, *self.files.login_places))
 
         def found(names: Iterable[str]) -> dict[Path, Path]:
             paths = (Path(os.path.normpath(place / name)) for place in places for name in names)
             return {path: path for path in paths if path.exists()}
 
-        readable = self._shown() | found((*self.home.settings, *self.home.beside))
-        return replace(access, network=True, own=places, readable=readable, writable=found(self.home.login))
+        readable = self._shown() | found((*self.files.settings, *self.files.outer_settings))
+        return replace(access, network=True, own=places, readable=readable, writable=found(self.files.login))
 
     @property
     def _users(self) -> Path:
-        return expand(self.home.places)[0]
+        return _expanded(self.files.places)[0]
 
     def _shown(self) -> dict[Path, Path]:
         """Each place in the sandbox, with the user's file or folder to show there."""
-        if not self.home.places:
+        if not self.files.places:
             return {}
-        view = _View(folders(self.root)[0], self.own)
-        paths = [*(self._users / name for name in self.home.instructions), *expand(self.home.shared)]
-        for path in (*paths, *(folder / name for folder in view.top.parents for name in self.home.above)):
-            view.show(path, path, importing=True)
-        return view.mounts
+        gatherer = _Gatherer(folders(self.root)[0], self.own)
+        paths = [*(self._users / name for name in self.files.instructions), *_expanded(self.files.shared)]
+        for path in (
+            *paths,
+            *(folder / name for folder in gatherer.top.parents for name in self.files.above),
+        ):
+            gatherer.show(path, path, importing=True)
+        return gatherer.mounts
 
 
-class _View:
-    """People keep these files with their dotfiles, so links and imports are followed."""
+class _Gatherer:
+    """Collects the mounts. People keep these files with their dotfiles, so it follows links and imports."""
 
     def __init__(self, top: Path, own: Path) -> None:
         self.top, self.mounts = top, dict[Path, Path]()
@@ -130,10 +129,3 @@ class _View:
                     self.mounts[place / entry.name] = self._empty if entry.is_dir() else self._blank
                 elif entry.is_dir() and not is_named_by_tools(entry.name):
                     self._look_through(place / entry.name, entry)
-
-
-def _remove(path: Path) -> None:
-    if path.is_symlink() or not path.is_dir():
-        path.unlink(missing_ok=True)
-    else:
-        remove_tree(path)

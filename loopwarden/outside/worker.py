@@ -18,10 +18,10 @@ from loopwarden.gateway import Gateway, Serving
 from loopwarden.journal import Entry, Reason
 from loopwarden.journal import events as ev
 from loopwarden.log import log
-from loopwarden.outside.launching import FORWARDED, Launcher, Task, ended, with_socket
-from loopwarden.outside.plan_limits import Plan, is_temporary
+from loopwarden.outside.launching import FORWARDED, Launcher, ProgramInput, ended, with_socket
 from loopwarden.outside.programs import Program
 from loopwarden.outside.project_setup import ProjectSetup
+from loopwarden.outside.subscription import Subscription, is_temporary
 from loopwarden.outside.transcript import Transcript
 from loopwarden.outside.user_setup import UserSetup
 from loopwarden.processes import SANDBOX_RULES, Launch, Ran
@@ -102,23 +102,23 @@ class ProgramWorker:
         last, settings = self._resumable, self._setup.settings
         conversation = last.conversation if self._job.keeps_context or last.step == ctx.cycle else ""
         try:
-            outcome = await self._run(ctx, conversation)
-            if conversation and outcome.error and not outcome.worked:
-                log(logging.WARNING, "conversation_not_resumed", why=outcome.error)
-                outcome = await self._run(ctx, "")
+            ending = await self._run(ctx, conversation)
+            if conversation and ending.error and not ending.worked:
+                log(logging.WARNING, "conversation_not_resumed", why=ending.error)
+                ending = await self._run(ctx, "")
         except Wait:  # so that after a crash in a long wait, its changes are known to be its own
             with parking():
                 await self._job.copy.snapshot("model")
             raise
-        if outcome.refusal and not outcome.worked:
+        if ending.refusal and not ending.worked:
             if ctx.result.tokens_used:  # a run that has got somewhere is kept, for `resume` with a cure
-                raise Wait(Reason.PROVIDER_REFUSED, outcome.refusal)
-            raise Stop(Reason.ERROR, outcome.refusal)
-        if outcome.error and not (outcome.worked and (settings.until or settings.score)):
-            raise ProgramFailed(outcome.error)
-        if outcome.error:
-            log(logging.WARNING, "program_failed", why=outcome.error)
-        answer = cut(outcome.answer or outcome.error, _LONGEST_ANSWER)
+                raise Wait(Reason.PROVIDER_REFUSED, ending.refusal)
+            raise Stop(Reason.ERROR, ending.refusal)
+        if ending.error and not (ending.worked and (settings.until or settings.score)):
+            raise ProgramFailed(ending.error)
+        if ending.error:
+            log(logging.WARNING, "program_failed", why=ending.error)
+        answer = cut(ending.answer or ending.error, _LONGEST_ANSWER)
         ctx.offer(answer, final=True)
         return answer
 
@@ -138,17 +138,19 @@ class ProgramWorker:
         job, program, first = self._job, self._program, await blocking(self._job.first_opening)
         assert first
         project = ProjectSetup(job.copy, first.found or first.tree)
-        user = UserSetup(program.home, job.root, job.copy.own, job.copy.commands.sandboxed)
+        user = UserSetup(program.user_files, job.root, job.copy.own, job.copy.commands.sandboxed)
         with parking():
             remark = await project.restore(program.litter)
             missing = await blocking(self._launcher.misses_instructions)
-        prompt = self._prompt(ctx, resuming=bool(conversation), project=missing and not program.instruct)
+        prompt = self._prompt(
+            ctx, resuming=bool(conversation), project=missing and not program.add_instructions
+        )
         prompt = "\n\n".join(filter(None, [prompt, remark]))
-        task = Task(prompt, conversation, job.project_instructions if missing else "")
+        given = ProgramInput(prompt, conversation, job.project_instructions if missing else "")
 
         async def prepared(make: Callable[..., Launch], *more: Mapping[str, str]) -> Launch:
             with parking():
-                launch = await blocking(make, task, job.copy.commands.env, *more, user)
+                launch = await blocking(make, given, job.copy.commands.env, *more, user)
                 return replace(launch, access=await blocking(project.guarded, launch.access))
 
         transcript = Transcript(program.fields)
@@ -165,18 +167,18 @@ class ProgramWorker:
                 launch = await prepared(self._launcher.through_gateway, variables)
                 launch = with_socket(launch, socket) if socket else launch
                 ran = await served.until(self._watch(ctx, launch, transcript, served))
-        return self._outcome(ran, transcript, served)
+        return self._ending(ran, transcript, served)
 
     async def _with_login(self, ctx: Context, launch: Launch, transcript: Transcript, prompt: str) -> Ending:
-        plan = Plan(self._setup.model)
-        outcome = self._outcome(await self._watch(ctx, launch, transcript, None), transcript, None)
-        if outcome.worked or not outcome.error:
-            await plan.answered(ctx, prompt, outcome.answer)
+        subscription = Subscription(self._setup.model)
+        ending = self._ending(await self._watch(ctx, launch, transcript, None), transcript, None)
+        if ending.worked or not ending.error:
+            await subscription.answered(ctx, prompt, ending.answer)
         # The program has started well and has worked before, so it is its provider that has failed.
         is_outage = bool(transcript.error and transcript.conversation and self._resumable.conversation)
-        if outcome.error and (transcript.reset or is_temporary(outcome.error, is_outage=is_outage)):
-            await plan.limited(ctx, outcome.error, transcript.reset)
-        return outcome
+        if ending.error and (transcript.reset or is_temporary(ending.error, is_outage=is_outage)):
+            await subscription.limited(ctx, ending.error, transcript.reset)
+        return ending
 
     async def _watch(
         self, ctx: Context, launch: Launch, transcript: Transcript, served: Serving | None
@@ -210,13 +212,13 @@ class ProgramWorker:
             ctx.record(ev.Noted(_NOTE, {"id": transcript.conversation}))
         return new
 
-    def _outcome(self, ran: Ran, transcript: Transcript, served: Serving | None) -> Ending:
+    def _ending(self, ran: Ran, transcript: Transcript, served: Serving | None) -> Ending:
         program, error = self._program, ""
         printed = "" if program.fields else ran.output.strip()
         unanswered = served and program.is_known and not (served.replies or served.refusal)
         if ran.status is None:
             error = f"{self._name} {ran.remark}"
-        elif ran.status or unanswered or (transcript.error and not transcript.answer):
+        elif ran.status or unanswered or transcript.error:  # pi exits with 0 after an error
             said = brief(transcript.error, 500) or _last_words(ran.errors) or _last_words(printed)
             error = f"{self._name} exited with status {ran.status}: {said or 'it gave no cause'}"
         answer = transcript.answer or ("" if served and program.is_known else printed)

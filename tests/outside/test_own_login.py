@@ -164,3 +164,21 @@ def test_a_program_that_is_not_logged_in_fails_the_run_with_its_own_words(folder
     install(programs, "claude", f"#!/bin/sh\n{prints(STARTED, error)}exit 1")
     done = work(folder, until="true", cooldown=0.01)
     assert done.stop_reason is Reason.ERROR and "Not logged in" in done.detail
+
+
+def as_pi(text):
+    return {"type": "message_update", "assistantMessageEvent": {"type": "text_end", "content": text}}
+
+
+PI_LIMITED = {"type": "message_end", "message": {"errorMessage": "429 You have hit your usage limit."}}
+
+
+def test_a_limit_after_some_words_is_waited_out_though_the_program_exits_with_0(folder, programs):
+    first, second = prints(as_pi("Let me look."), PI_LIMITED), prints(as_pi("Done."))
+    install(programs, "pi", f"#!/bin/sh\nif test -e began; then {second} else touch began; {first} fi")
+    assert work(folder, "pi", clock=ManualClock()).content == "Done."
+
+
+def test_an_error_that_the_program_got_past_is_no_failure(folder, programs):
+    install(programs, "pi", "#!/bin/sh\n" + prints(PI_LIMITED, as_pi("Done.")))
+    assert work(folder, "pi", clock=ManualClock()).content == "Done." and not events("model_failed")

@@ -158,3 +158,13 @@ def test_a_crash_is_told_by_its_cause(folder, programs, trace):
         done = run(server, folder, "claude").stderr
     told = [line for line in done.splitlines() if "exited with status 1" in line]
     assert told and all(cause in line and "module" not in line for line in told)
+
+
+@pytest.mark.parametrize(("options", "most"), [({}, 32_000), ({"max_output_tokens": 8192}, 8192)])
+def test_a_context_window_does_not_bring_the_built_in_agents_output_cap_with_it(
+    folder, programs, options, most
+):
+    install(programs, "pi", '#!/bin/sh\ncp "$PI_CODING_AGENT_DIR/models.json" told')
+    with Provider([]) as server:
+        work(server, folder, "pi", context_window=200_000, sandbox="off", **options)
+    assert f'"contextWindow": 200000, "maxTokens": {most}' in (folder / "told").read_text()

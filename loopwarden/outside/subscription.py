@@ -25,7 +25,7 @@ def is_temporary(error: str, *, is_outage: bool) -> bool:
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class Subscription:
     """It stands for the program as a free model, so that its limit is waited out as any model's is."""
 
     name: str
