@@ -42,13 +42,14 @@ def load(flags: Mapping[str, Any], path: Path | None = None) -> Settings:
     """The settings from all three sources. An error names the file or the variable."""
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}
-    for layer in (_from_file(find(path)), _from_environment(), _from_flags(flags)):
+    file = find(path)
+    for layer in (_from_file(file), _from_environment(), _from_flags(flags)):
         for name, value, origin in layer:
             values[name], origins[name] = value, origin
     for name in sorted(values, key=lambda name: name != "budget_unit"):  # it says how to read the budget
         with _blaming(origins[name]):
             Settings().updated({"budget_unit": values.get("budget_unit"), name: values[name]})
-    return Settings().updated(values)
+    return Settings(config_files=(str(file),) if file else ()).updated(values)
 
 
 def find(path: Path | None = None) -> Path | None:

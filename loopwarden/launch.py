@@ -85,10 +85,12 @@ def continuing(
     run_id: str | None = None,
     from_step: int | None = None,
 ) -> Ready:
-    runner = _successor(store, source, _secrets(store.spec(source), own, changes) | dict(changes))
+    spec = store.spec(source)
+    config_files = sorted({*spec.settings.get("config_files", ()), *own.config_files})
+    runner = _successor(store, source, _secrets(spec, own, changes) | dict(changes), config_files)
     budget = runner.settings.budget if "budget" in changes else None
     go = partial(runner.acontinue_from, source, say=say, budget=budget, run_id=run_id, from_step=from_step)
-    return Ready(runner, go, bool(store.spec(source).command))
+    return Ready(runner, go, bool(spec.command))
 
 
 def build(settings: Settings, *, home: Home | None = None) -> Runner:
@@ -167,11 +169,11 @@ def rebuild(run_id: str, *, home: Home | None = None, **changes: Any) -> Runner:
     return _wrapper(spec.command, settings, store) if spec.command else build(settings, home=store)
 
 
-def _successor(store: Store, source: str, changes: Mapping[str, Any]) -> Runner:
+def _successor(store: Store, source: str, changes: Mapping[str, Any], config_files: list[str]) -> Runner:
     """The agent that continues an ended run. It may lack only what the changes replace."""
     if "budget_unit" in changes and "budget" not in changes:
         raise UsageError("what is left of the old budget is in its own unit; give --budget too")
-    agent = rebuild(source, home=store, **changes)
+    agent = rebuild(source, home=store, config_files=config_files, **changes)
     spec = agent.store.spec(source)
 
     def replaced(need: Need) -> bool:

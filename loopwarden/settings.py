@@ -307,6 +307,9 @@ class Settings:
         "Let the coding agent use its own login, such as a subscription, with no money cap.")
     # fmt: on
 
+    config_files: tuple[str, ...] = field(default=(), compare=False)
+    """Where these were read from. Such a file can name commands, so a workspace protects it."""
+
     def __post_init__(self) -> None:
         for name, option in OPTIONS.items():
             value = getattr(self, name)
@@ -317,10 +320,11 @@ class Settings:
             else:
                 value = option.parse(value, name)
             object.__setattr__(self, name, value)
+        object.__setattr__(self, "config_files", _paths(self.config_files, "config_files"))
 
     def updated(self, values: Mapping[str, Any]) -> Settings:
         """A copy with these values. An unknown name is an error: a misspelt budget must not mean none."""
-        return Settings(**vars(self) | {known_name(key, OPTIONS): value for key, value in values.items()})
+        return Settings(**vars(self) | {known_name(key, DEFAULTS): value for key, value in values.items()})
 
     def for_model(self, model: str) -> Settings:
         """A copy for another model, without the old one's price, window, thinking, address or headers."""
@@ -344,7 +348,9 @@ class Settings:
         return not isinstance(getattr(self, name), _Unnamed)
 
 
-OPTIONS: Mapping[str, Option] = {each.name: each.metadata["option"] for each in fields(Settings)}
+OPTIONS: Mapping[str, Option] = {
+    each.name: each.metadata["option"] for each in fields(Settings) if each.metadata
+}
 DEFAULTS: Mapping[str, Any] = {each.name: each.default for each in fields(Settings)}
 CHANGEABLE = (
     *(

@@ -51,7 +51,8 @@ class Agent(Runner):
         names = {"fallback": () if self._fallback else fallback} if fallback else {}
         super().__init__(name, settings, {**options, **names, **named}, extensions, home, clock)
         self.guards = list(guards)
-        for key in self.settings.to_dict():  # ignoring `until` would pass unchecked work
+        # To ignore `until` would pass unchecked work.
+        for key in filter(OPTIONS.__contains__, self.settings.to_dict()):
             if OPTIONS[key].group is Group.CODING_AGENTS:
                 raise UsageError(f"{key} is for an outside program: use loopwarden.outside.CodingAgent")
             extended = OPTIONS[key].group is Group.WORKSPACE or key in ("mcp", "otel")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -134,6 +135,7 @@ def resume(
     *,
     flags: dict[str, Any],
     words: Words = None,
+    config: Config = None,
     home: HomeDir = None,
     as_json: Json = False,
     verbose: Verbose = False,
@@ -162,9 +164,10 @@ def resume(
         return report(resume_on_workers(store, run_id, flags), as_json=as_json, home=home)
     if detach and not detached:
         return _detach(run_id, home, as_json)
+    config = config and config.expanduser().absolute()  # before the working folder changes
     flags = _enter_folder(store.spec(run_id), flags)
     with stdout_set_aside():
-        ready = launch.resuming(store, run_id, _own_settings(), flags, words)
+        ready = launch.resuming(store, run_id, _own_settings(config), flags, words)
     return drive(ready, as_json=as_json, verbose=verbose, home=home, detached=detached)
 
 
@@ -178,6 +181,7 @@ def continue_(
         typer.Option(metavar="N", help="Go back to this step's history and folder. 0 is the start."),
     ] = None,
     words: Words = None,
+    config: Config = None,
     run_id: NewId = None,
     home: HomeDir = None,
     as_json: Json = False,
@@ -196,10 +200,11 @@ def continue_(
     spec = store.spec(source)
     if detach and not detached:
         return _detach(run_id, home, as_json)
+    config = config and config.expanduser().absolute()  # before the working folder changes
     flags = _enter_folder(spec, flags)
     with stdout_set_aside():
         ready = launch.continuing(
-            store, source, _own_settings(), flags, say=words, run_id=run_id, from_step=from_step
+            store, source, _own_settings(config), flags, say=words, run_id=run_id, from_step=from_step
         )
     return drive(ready, as_json=as_json, verbose=verbose, home=home, detached=detached)
 
@@ -210,13 +215,13 @@ def _detach(run_id: str | None, home: str | None, as_json: bool) -> int:
     return detach(run_id, home=home, as_json=as_json)
 
 
-def _own_settings() -> Settings:
+def _own_settings(path: Path | None) -> Settings:
     """Secret URLs and headers are not stored, so they come from the environment or the config file again."""
     from loopwarden import config
 
     with contextlib.suppress(UsageError):  # a mistake in another key must not keep a run from going on
-        return config.load({})
-    return Settings()
+        return config.load({}, path)
+    return Settings(config_files=(str(file),) if (file := config.find(path)) else ())
 
 
 def _enter_folder(spec: RunSpec, flags: dict[str, Any]) -> dict[str, Any]:

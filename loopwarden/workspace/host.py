@@ -36,11 +36,12 @@ class Host:
 
     @classmethod
     def of(cls, setup: Setup) -> Host:
+        named = *setup.settings.tools, *setup.settings.config_files
         return cls(
             setup.controller,
             setup.settings.stuck_threshold,
             setup.longest_result,
-            lambda: [*map(Path, setup.settings.tools), *setup.trusted_files],
+            lambda: [*map(Path, named), *setup.trusted_files],
             lambda: setup.private_files,
             setup.dry_run,
             setup=setup,
