@@ -1,11 +1,14 @@
 """Steps as they are put together from the record, in the lines that `show` prints."""
 
+import itertools
+
 from loopwarden import Agent, Controller, open_store
 from loopwarden.agent.conversation import SUMMARY_PART
 from loopwarden.amounts import show_dollars
 from loopwarden.journal.events import Noted
+from loopwarden.optimise import Optimiser
 from loopwarden.report.timeline import describe, read_steps
-from loopwarden.testing import ManualClock
+from loopwarden.testing import ManualClock, ScriptedModel
 from loopwarden.workspace import record
 from tests.support.provider import Answer, Provider
 
@@ -48,3 +51,20 @@ def test_our_own_bookkeeping_is_not_shown_as_data(home):
             ctx.record(each)
 
     assert [part.name for part in parts_of(controller.run()) if part.label == "Note"] == ["mine"]
+
+
+def test_an_optimisers_steps_give_each_candidates_verdict_and_only_count_the_calls(home):
+    controller, model = Controller(1, home=home, max_steps=2), ScriptedModel(itertools.repeat("a reply"))
+
+    def score(ctx, text, example):
+        return len(text), ctx.call(model, example)
+
+    Optimiser("ab", score=score, examples=[*"abcdefgh"], maximize=True, repeats=1).bind(controller)
+    controller.on_enter_execute(lambda ctx: ["abc", "a"][ctx.cycle - 1])
+    assert lines_of(controller.run()) == [
+        "16 model calls, charged $0.00",
+        "baseline: score 2, best 2",
+        "attempt: score 3, gain +1, best 3, kept: abc",
+        "8 model calls, charged $0.00",
+        "attempt: score 1, gain -2, best 3, not kept: a",
+    ]

@@ -60,7 +60,31 @@ def describe(step: StoredStep) -> list[Part]:
     if any(isinstance(item, Attempt) and item.score is not None for item in items):
         for part in parts:  # they retell the attempt, for the model
             part.line = "" if part.label in ("Lesson", "Verdict", "Fresh start") else part.line
-    return parts
+    return _led_by_verdicts(parts, items) if step.scores_a_candidate else parts
+
+
+def _led_by_verdicts(parts: list[Part], items: list[Item]) -> list[Part]:
+    """An Optimiser's step in a few lines: its calls are only counted, and a verdict names its candidate."""
+    candidate = next((each.idea for each in items if isinstance(each, Attempt) and each.idea), "")
+    for part in parts:
+        if part.label == "Attempt" and candidate:
+            part.line += f": {candidate}"
+        elif (
+            part.label in ("Request", "Reply", "Result")
+            or part.inside
+            or (candidate and part.label == "Executing")
+        ):
+            part.line = ""
+    models = [each for each in items if isinstance(each, ModelUse)]
+    tools = [each for each in items if isinstance(each, ToolUse)]
+    failed = sum(summary(each)[2] for each in items if isinstance(each, ModelUse | ToolUse))
+    facts = _given(
+        models and counted(len(models), "model call"),
+        tools and counted(len(tools), "tool call"),
+        failed and f"{failed:,} failed",
+        models and f"charged {show_dollars(_cost(models))}",
+    )
+    return [Part("Calls", facts=facts, line=", ".join(facts)), *parts] if facts else parts
 
 
 def _listed(items: list[Item]) -> list[Part]:
@@ -101,10 +125,13 @@ def _conversations(items: list[Item]) -> dict[str, tuple[str, list[ModelUse]]]:
 
 
 @exactly
+def _cost(uses: list[ModelUse]) -> Decimal:
+    return sum((use.spent.amount.cost for use in uses if use.spent), ZERO)
+
+
 def _conversation(name: str, uses: list[ModelUse]) -> Part:
-    cost = sum((use.spent.amount.cost for use in uses if use.spent), ZERO)
     models = dict.fromkeys(use.held.model for use in uses if use.held)
-    facts = [*models, counted(len(uses), "call"), f"charged {show_dollars(cost)}"]
+    facts = [*models, counted(len(uses), "call"), f"charged {show_dollars(_cost(uses))}"]
     began = brief(dict(uses[0].sent).get("prompt", ""), 200)
     line = ": ".join(_given(f"{name} ({', '.join(facts)})", began))
     return Part(name.capitalize(), began, facts=facts, line=line)

@@ -69,6 +69,8 @@ class StoredStep:
     last_seq: int = 0
     items: list[Item] = field(default_factory=list)
     has_diff: bool = False
+    scores_a_candidate: bool = False
+    """An Optimiser does, often with a call for each example."""
 
 
 class Assembler:
@@ -209,6 +211,7 @@ class Assembler:
     def _note(self, event: ev.Noted) -> None:
         """Our own bookkeeping is left out: the diffs, the summary and the report put it better."""
         note, step = record.read(event) or search.read(event), self.step
+        step.scores_a_candidate |= isinstance(note, search.Opened | search.Candidate)
         if (note is None and not event.name.startswith(_OUR_NOTES)) or isinstance(note, record.Attempt):
             step.items.append(note or event)
         if isinstance(note, record.Attempt) or (
