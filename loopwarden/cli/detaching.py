@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import secrets
 import subprocess
 import sys
 import time
@@ -16,6 +15,7 @@ from loopwarden.background import Log, spawn
 from loopwarden.cli.output import note, report, say, say_json
 from loopwarden.errors import UnknownRun, UsageError
 from loopwarden.journal import IN_MEMORY, RunInfo, Store, open_store
+from loopwarden.journal.names import new_run_id
 from loopwarden.report.summary import home_flag
 
 _UNDER_WAY = "detached pid="
@@ -30,7 +30,7 @@ def detach(run_id: str | None, *, home: str | None, as_json: bool) -> int:
         raise UsageError("a detached run needs a journal on disk; give another --home")
     store, (command, *words) = open_store(home), sys.argv[1:]
     if run_id is None:
-        run_id = secrets.token_hex(6)
+        run_id = new_run_id(None)
         words = ["--run-id", run_id, *words]
     log, before = Log(store, run_id), _stored(store, run_id)
     # It loads `.env` for itself, and so knows which variables to keep from the model's commands.

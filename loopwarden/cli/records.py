@@ -86,7 +86,7 @@ def show(
     why = ": ".join(filter(None, (result.stop_reason, result.detail)))
     children = ", ".join(child.run_id for child in store.runs(parent=run_id))
     spec, history = store.spec(run_id), History.of(store, run_id)
-    achieved = history.achieved(result.achieved) if history else result.achieved
+    achieved = (history or result).achieved
     own = history and own_folder(store, run_id, history.home)
     unread = "never read" if result.state.terminal else "not read yet"
     facts = [

@@ -44,7 +44,7 @@ def morning_report(store: Store, run_id: str, home: str | None) -> str:
         "Guards": _guards_of_tasks(store, board) if board.cards else _guards(store, info),
         "Next": [block("\n".join(_commands(info, store.spec(run_id), history, home)))],
     }
-    achieved = history.achieved(info.result.achieved) if history else info.result.achieved
+    achieved = (history or info.result).achieved
     status = f"{inline(run_id)}: {info.status}"
     heading = f"# {inline(achieved, 300)} (run {status})" if achieved else f"# Run {status}"
     parts = [heading, _summary(info, history, board)]

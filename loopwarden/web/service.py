@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from decimal import Decimal
 from functools import partial
@@ -21,7 +20,7 @@ from loopwarden.errors import LoopwardenError, UnknownRun, UsageError
 from loopwarden.journal import Result, RunInfo, Store
 from loopwarden.journal.events import Started
 from loopwarden.journal.inbox import check_said
-from loopwarden.journal.names import check_name
+from loopwarden.journal.names import check_name, new_run_id
 from loopwarden.log import log
 from loopwarden.settings import OPTIONS, Group, Settings
 from loopwarden.text import encodable
@@ -74,7 +73,7 @@ class RunService:
         self, source: str, say: str | None, budget: Amount | None, run_id: str | None
     ) -> str:
         """Begin a run from an ended one's history. An id is as in `submit`."""
-        run_id = secrets.token_hex(6) if run_id is None else run_id
+        run_id = new_run_id(run_id)
         earlier = await self._once(run_id, partial(self._continue, source, say, budget, run_id))
         if earlier and earlier.metadata.get("continues") != source:
             raise Conflict(f"run {run_id} already exists, and does not continue {source}")

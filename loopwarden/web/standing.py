@@ -16,7 +16,6 @@ from loopwarden.models import demo
 from loopwarden.report.summary import cause, only_in_code
 from loopwarden.report.timeline import Timeline
 from loopwarden.workspace import list_tasks
-from loopwarden.workspace.judge.headline import headline
 from loopwarden.workspace.versions.history import History
 
 CHILDREN_A_PAGE = 50
@@ -38,7 +37,7 @@ class _Job(NamedTuple):
 def run(store: Store, info: RunInfo) -> dict[str, Any]:
     """What `show --json` prints, with the fields that docs/json-api.md adds."""
     result, job = info.result, _job(store, info)
-    achieved = result.achieved or job.achieved  # version 0.1 stored none
+    achieved = job.achieved or result.achieved
     history = History.of(store, info.run_id) if job.unfinished else None  # a restore may have finished it
     return info.to_dict() | {
         "achieved": achieved,
@@ -99,7 +98,7 @@ def _read_job(store: Store, run_id: str, created: float, seq: int | None) -> _Jo
         opened.folder,
         progress.delivered.branch if progress.delivered else "",
         history.end != opened.tree,
-        headline(progress),
+        history.achieved,
         progress.unfinished is not None,
         opened.worker == "list",
     )

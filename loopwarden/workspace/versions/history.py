@@ -59,6 +59,8 @@ class History:
     name: str = ""
     """The run's id and the number of its last note, by which a restore is remembered."""
     restore_command: str = ""
+    achieved: str = ""
+    """The result's headline. Version 0.1 stored none, so there it is made from the notes."""
 
     @classmethod
     def of(cls, store: Store, run_id: str) -> History | None:
@@ -79,6 +81,8 @@ class History:
             if history and note:
                 history.name = f"{result.run_id} {entry.seq}"
                 history.left[entry.step] = progress.versions.draft or progress.versions.tree
+        if history:
+            history.achieved = result.achieved or headline(progress)
         return history
 
     @property
@@ -91,10 +95,6 @@ class History:
         progress, stage = self.progress, Stage.MOVING if self.opened.in_place else Stage.DELIVERING
         cut_short = progress.unfinished is not None or progress.stage is stage
         return cut_short and self.name not in self.snapshots.read_list("restored")
-
-    def achieved(self, said: str) -> str:
-        """What the result `said` that the run achieved. Version 0.1 stored none, so there it is made now."""
-        return said or headline(self.progress)
 
     def handover(self, said: str) -> str:
         """What the result `said` of its hand-over, unless a restore has overtaken that."""
