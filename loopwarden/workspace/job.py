@@ -33,13 +33,14 @@ from loopwarden.workspace.copies.copy import Copy, Terms
 from loopwarden.workspace.copies.opening import Start, copy_for
 from loopwarden.workspace.host import Host
 from loopwarden.workspace.instructions import project_instructions
-from loopwarden.workspace.judge import doubts, outcomes
+from loopwarden.workspace.judge import continuing, doubts, outcomes
 from loopwarden.workspace.judge.attempts import Judge
+from loopwarden.workspace.judge.checks import Checks
 from loopwarden.workspace.judge.headline import announce
 from loopwarden.workspace.progress import FOLD, Progress
 from loopwarden.workspace.record import Blocked, Opened, Unfinished, WorkerKind, noted, opening
 from loopwarden.workspace.store.locking import claimed
-from loopwarden.workspace.versions.history import own_folder
+from loopwarden.workspace.versions.history import History, own_folder
 from loopwarden.workspace.wording import restore_command
 
 _AT_ONCE = (Reason.CANCELLED, Reason.TIMEOUT, Reason.ERROR)
@@ -257,6 +258,8 @@ class Job:
                 await self._open_copy(ctx)
                 if ctx.evaluation and ctx.evaluation.done:  # the work has been judged, and stays as it is
                     return
+                if progress.continues and not (progress.judged.current or ctx.cycle):
+                    await self._take_over(progress.continues)
                 await self.copy.take_up_edits()
                 if not progress.judged.current and (
                     progress.delivers_the_best or (self.options.until and not ctx.cycle)
@@ -267,6 +270,10 @@ class Job:
             self._refusal = error
             # A run that has made progress is worth keeping for a better time or place.
             raise (Wait(Reason.PAUSED, str(error)) if ctx.cycle else Stop(Reason.ERROR, str(error))) from None
+
+    async def _take_over(self, origin: ev.Inherited) -> None:
+        if earlier := await blocking(History.of, self.store, origin.source):
+            await continuing.take_over(self.copy, self._checks(), earlier, origin.from_step)
 
     def _catch_up(self) -> None:
         """A long run's folds are stored now and then. If ours was not among them, it is made afresh."""
@@ -344,13 +351,11 @@ class Job:
         if ending and untried(versions.draft):
             log(logging.WARNING, "unfinished_work_undone", to_get_it=self.copy.way_to(versions.draft))
 
+    def _checks(self) -> Checks:
+        return self._host.checks(self.copy, self.options, self._host.longest_output)
+
     def _judge(self, ctx: Context) -> Judge:
-        return Judge(
-            ctx,
-            self.copy,
-            self._host.checks(self.copy, self.options, self._host.longest_output),
-            self._acceptance,
-        )
+        return Judge(ctx, self.copy, self._checks(), self._acceptance)
 
 
 async def _unless_interrupted(ctx: Context, work: Coroutine[None, None, None]) -> None:

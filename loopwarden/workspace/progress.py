@@ -132,6 +132,8 @@ class Judged:
     protected: list[str] = field(default_factory=list)
     blocked_at: int = 0
     """The step in which the worker first said that it was blocked."""
+    units: dict[str, str] = field(default_factory=dict)
+    """For the score's command and the holdout's."""
 
     @property
     def is_denied(self) -> bool:
@@ -229,6 +231,8 @@ class Progress:
                 self._ruling(note)
             case record.Blocked():
                 judged.blocked_at = entry.step
+            case record.ScoreUnit(command, unit):
+                judged.units = judged.units | {command: unit}
             case record.Undone():
                 self.strayed, self.has_undone = False, True
             case record.Excluded(paths=paths):

@@ -178,6 +178,14 @@ class Blocked:
     reason: str
 
 
+@dataclass(frozen=True)
+class ScoreUnit:
+    """This command's scores are counted in this unit, which was that of its first."""
+
+    command: str
+    unit: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Attempt(record.Attempt):
     """The verdict on one version of the folder."""
@@ -210,6 +218,7 @@ Note = (
     | Attempt
     | Ruling
     | Blocked
+    | ScoreUnit
 )
 _NAMES = {
     Opened: "workspace",
@@ -225,6 +234,7 @@ _NAMES = {
     Attempt: "attempt",
     Ruling: "workspace_ruling",
     Blocked: "workspace_blocked",
+    ScoreUnit: "score_unit",
 }
 _KINDS = {name: kind for kind, name in _NAMES.items()}
 _NESTED = {"rules": Rules, "doubt": Doubt}

@@ -258,7 +258,7 @@ def test_a_missing_or_huge_folder_and_a_missing_sandbox_are_refused(folder, tmp_
     ],
 )
 def test_a_score_is_the_number_on_the_last_line(output, score):
-    assert read_score(output) == score
+    assert read_score(output).number == score
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from loopwarden.journal import Reason
 from loopwarden.journal import events as ev
 from loopwarden.log import log
 from loopwarden.optimise.acceptance import Acceptance, Judging, Verdict
-from loopwarden.optimise.measurement import Measurement
+from loopwarden.optimise.measurement import Measurement, Tally
 from loopwarden.optimise.noise import Version
 from loopwarden.optimise.record import follow
 from loopwarden.optimise.wording import noisiness, show_gain, show_score
@@ -127,7 +127,7 @@ class Judge:
         fails_the_check = attempt.passed is False and attempt.failed_holdout is None
         if not (paths and found and fails_the_check):
             return replace(attempt, altered=paths)
-        tree, recount = await self._confirming.with_changes(undoing)
+        tree, recount = await self._confirming.counted_with(undoing)
         if (recount.passing, recount.lost) == (found.passing, found.lost):
             return replace(attempt, altered=paths)
         return self._ranked(replace(attempt, tests=recount, put_back=paths, kept_as=tree))
@@ -156,7 +156,8 @@ class Judge:
                 flaky=attempt.flaky,
             )
             if found.doubt and found.tree and found.tests:  # the rest of its work may still be the best
-                return self._ranked(replace(failed, put_back=found.doubt.paths, kept_as=found.tree))
+                rest = self._ranked(replace(failed, put_back=found.doubt.paths, kept_as=found.tree))
+                return await self._with_new_tests(rest, found.tests) if rest.kept else rest
             return failed if found.doubt else self._ranked(failed)
         if not options.holdout:
             return attempt
@@ -164,6 +165,15 @@ class Judge:
         if second.passed is False:
             return self._ranked(replace(attempt, passed=False, output="", failed_holdout=second.output))
         return replace(attempt, holdout=second.score)
+
+    async def _with_new_tests(self, attempt: Attempt, without: Tally) -> Attempt:
+        """The worker's new files of tests are kept too, if the starting tests fare the same beside them."""
+        undoing = await self._confirming.undoing()
+        if not undoing or await self._confirming.version_with(undoing) == attempt.kept_as:
+            return attempt  # it has no new tests, or only they are to blame
+        tree, found = await self._confirming.counted_with(undoing)
+        is_the_same = (found.passing, found.lost) == (without.passing, without.lost)
+        return replace(attempt, kept_as=tree, tests=found) if is_the_same else attempt
 
     async def _verdict(self) -> Attempt:
         versions, judged = self._progress.versions, self._progress.judged

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import logging
 import re
 import shlex
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
+from operator import attrgetter
 
 from loopwarden.errors import UsageError
 from loopwarden.log import log
@@ -23,6 +25,8 @@ from loopwarden.workspace.judge.harness import is_installed_harness
 from loopwarden.workspace.judge.results import Remembered, Results
 from loopwarden.workspace.judge.runners.reports import BadReport, Reports
 from loopwarden.workspace.judge.scores import Ambiguous, read_score
+from loopwarden.workspace.judge.units import Reading, converted
+from loopwarden.workspace.record import ScoreUnit
 from loopwarden.workspace.store.patterns import Patterns
 from loopwarden.workspace.wording import listed
 
@@ -80,9 +84,12 @@ class Checks:
         if (until := self.options.until) and not checked:
             found = await self._checked(until, starting)
         if (command := self.options.score) and found.passed is not False:
-            return self._scored(found, await self._score(command, starting), starting)
+            judged = self._copy.progress.judged
+            has_no_rival = not judged.trial and (judged.standing.best is None or not judged.current)
+            read = partial(self._in_its_unit, command, may_change=has_no_rival)
+            return self._scored(found, await self._score(command, starting), read, starting)
         if command and starting:  # only to learn, before any spend, whether its output can be read
-            self._scored(found, await self._score(command, False), starting)
+            self._scored(found, await self._score(command, False), attrgetter("number"), starting)
         return found
 
     async def results_of(self, tree: str) -> Results:
@@ -151,7 +158,8 @@ class Checks:
 
     async def score_of(self, command: str, where: Elsewhere, *, starting: str = "") -> Measurement:
         ran = await self._vetted(command, await self.run(command, where, apart=True), starting)
-        return self._scored(Measurement(), ran, bool(starting))
+        read = partial(self._in_its_unit, command, may_change=bool(starting))
+        return self._scored(Measurement(), ran, read, bool(starting))
 
     def shown(self, checked: Checked) -> str:
         failed = checked.ran.status == 0 and not checked.passed
@@ -221,15 +229,28 @@ class Checks:
         ]
         self._remembered.put(name, results, keep)
 
-    def _scored(self, found: Measurement, ran: Ran, starting: bool) -> Measurement:
+    def _scored(
+        self, found: Measurement, ran: Ran, read: Callable[[Reading], float], starting: bool
+    ) -> Measurement:
         output, first = ran.shown(self.longest_output), self._copy.progress.judged.standing.best is None
         try:
-            score = read_score(ran.output, self.options.metric, first=first) if ran.status == 0 else None
+            score = (
+                read(read_score(ran.output, self.options.metric, first=first)) if ran.status == 0 else None
+            )
         except ValueError as error:
             if starting and isinstance(error, Ambiguous):
                 raise UsageError(f"the score command gave no score: {error}") from None
             score, output = None, f"{output}\nThe command gave no score: {error}".strip()
         return dataclasses.replace(found, score=score, output=output)
+
+    def _in_its_unit(self, command: str, reading: Reading, *, may_change: bool) -> float:
+        """The unit `may_change` if this score will be compared with no earlier one."""
+        if (unit := self._copy.progress.judged.units.get(command)) is not None:
+            with contextlib.suppress(ValueError) if may_change else contextlib.nullcontext():
+                return converted(reading, unit)
+        if reading.number:  # zero is often printed bare
+            self._copy.note(ScoreUnit(command, reading.unit))
+        return reading.number
 
     async def _score(self, command: str, starting: bool) -> Ran:
         return await self._vetted(

@@ -10,14 +10,16 @@ than that they pass, such as coverage or a clean style, which the worker has see
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from loopwarden.optimise.measurement import Measurement, Tally
+from loopwarden.processes import LayerChange
 from loopwarden.workspace.blocking import blocking
 from loopwarden.workspace.copies.copy import Copy
 from loopwarden.workspace.judge import results as tests
 from loopwarden.workspace.judge.checks import Checked, Checks, Elsewhere
-from loopwarden.workspace.judge.harness import Harness, makefiles
+from loopwarden.workspace.judge.harness import Harness, PutBack, makefiles
 from loopwarden.workspace.judge.results import Results
 from loopwarden.workspace.record import Doubt
 from loopwarden.workspace.store.snapshots import Change
@@ -48,6 +50,7 @@ class Confirming:
     def __init__(self, copy: Copy, checks: Checks) -> None:
         self._copy, self._checks, self._versions = copy, checks, copy.progress.versions
         self._until = checks.options.until or ""
+        self._known: dict[tuple[str, str], PutBack] = {}
 
     async def question(self, tree: str) -> Finding:
         """`tree` has just passed the check, if there is one."""
@@ -59,63 +62,15 @@ class Confirming:
         first = await checks.results_of(tree)
         start = await checks.starting_results(first)
         harness = self._harness(self._until, start, first)
-        in_tests, in_rest = await blocking(harness.put_back, checks.may_change)
-        installed = await checks.installed_harness()
-
-        def blamed(suspects: list[str], results: Results) -> list[str]:
-            """A file whose own tests are in order is blamed only if nothing else can be."""
-            files = {(results.get(name) or start[name]).file for name in suspects}
-            old = [each.path for each in in_tests if each.status != "D"]
-            paths = [each.path for each in in_rest] + [each.path for each in installed]
-            paths += (path for path in old if any(tests.is_in(file, path) for file in files))
-            return (paths or old or [each.path for each in in_tests])[:_MOST_PATHS]
-
-        if gone := await blocking(self._lost, harness, start, first):
-            return Finding(False, Doubt(blamed(gone, first), tests.named(gone), len(gone), lost=True))
-
-        async def run(changes: list[Change], command: str = self._until) -> tuple[Checked, list[str]]:
-            """Returns the run, and the tests that failed or were lost in it."""
-            version = await blocking(self._copy.snapshots.changed, self._versions.tree, changes)
-            if any(makefiles.is_makefile(each.path) for each in changes):
-                command = f"export MAKEFLAGS=-B; {command}"  # or it would use what the other one built
-            checked = await checks.check(
-                command, Elsewhere(version, installed) if changes or installed else None
-            )
-            return checked, checked.failing or tests.lost(start, checked.results)
-
-        again, failed = await run(everything := [*in_tests, *in_rest])
-        if again.passed and not failed:
-            return Finding()
-        tally = await blocking(checks.tally, start, first, again.results) if first else None
-        flaky = Finding(False, None, tests.named(failed) or [THE_CHECK], checks.shown(again), tally)
-        paths = blamed(failed, again.results)
-        if failed or not (first and in_tests):  # either it is flaky, or the pass depends on the changes
-            if not (paths or checks.options.score):
-                return flaky
-            third, failed_again = await run(everything)
-            if third.passed and not failed_again:  # an optimiser would lose its gain for good
-                return Finding(flaky=flaky.flaky) if checks.options.score else flaky
-            if not paths:
-                return flaky
-        elif again.results or not harness.has_tests:  # the old tests pass, but the check asks more of them
-            if not (in_rest or installed) or (await run(in_rest))[0].passed:
-                return Finding()
-        elif not (in_rest or installed):  # something before the tests has failed, such as a linter
-            third, failed = await run(in_tests, f"export MAKEFLAGS=-i; {self._until.replace('&&', ';')}")
-            if third.results and not failed:
-                return Finding()
-        put_back = await blocking(self._copy.snapshots.changed, self._versions.tree, everything)
-        doubt = Doubt(paths, tests.named(failed), len(failed))
-        return Finding(
-            False, doubt, [], flaky.output, tally, put_back if everything and not installed else ""
-        )
+        put_back, installed = await self._put_back(harness), await checks.installed_harness()
+        return await _Questions(self._copy, checks, start, first, harness, put_back, installed).ask()
 
     async def holdout(self, *, starting: bool = False) -> Measurement:
         """It has the hidden files, and its own harness as at the start."""
         checks, name = self._checks, "holdout" if starting else ""
         command = checks.options.holdout or ""
-        in_tests, in_rest = await blocking(self._harness(command, {}, {}).put_back, checks.may_change)
-        tree = await blocking(self._copy.snapshots.changed, self._versions.tree, [*in_tests, *in_rest])
+        put_back = await blocking(self._harness(command, {}, {}).put_back, checks.may_change)
+        tree = await self.version_with(put_back.everything)
         where = Elsewhere(tree, await checks.installed_harness(), hidden=True)
         if checks.options.score:
             return await checks.score_of(command, where, starting=name)
@@ -125,17 +80,24 @@ class Confirming:
     async def undoing(self) -> list[Change]:
         """What would put the harness back, and leave new files of tests as they are."""
         start = await self._checks.starting_results({}) if self._copy.progress.judged.standing.tests else {}
-        harness = self._harness(self._until, start, start)
-        in_tests, in_rest = await blocking(harness.put_back, self._checks.may_change)
-        return [*in_rest, *(each for each in in_tests if each.status != "D")]
+        return (await self._put_back(self._harness(self._until, start, start))).but_for_new_tests
 
-    async def with_changes(self, changes: list[Change]) -> tuple[str, Tally]:
+    async def version_with(self, changes: list[Change]) -> str:
+        return await blocking(self._copy.snapshots.changed, self._versions.tree, changes)
+
+    async def counted_with(self, changes: list[Change]) -> tuple[str, Tally]:
         """The copy's version with these, and how the tests stand in it."""
         checks, judged = self._checks, self._copy.progress.judged
-        tree = await blocking(self._copy.snapshots.changed, self._versions.tree, changes)
+        tree = await self.version_with(changes)
         now = await checks.results_of(tree)
         start, before = await checks.starting_results(now), await checks.results_of(judged.heard_of)
         return tree, await blocking(checks.tally, start, before, now)
+
+    async def _put_back(self, harness: Harness) -> PutBack:
+        """It is worked out once for a version."""
+        if (versions := (self._versions.start, self._versions.tree)) not in self._known:
+            self._known[versions] = await blocking(harness.put_back, self._checks.may_change)
+        return self._known[versions]
 
     def _harness(self, command: str, start: Results, now: Results) -> Harness:
         files = {test.file for test in (start | now).values()} if start or now else None
@@ -149,10 +111,96 @@ class Confirming:
         changed = (each.path for each in harness.changes if not self._checks.may_change.match(each.path))
         return [path for path in changed if path in harness.invocation.scorers]
 
-    def _lost(self, harness: Harness, start: Results, now: Results) -> list[str]:
+
+class _Rerun(NamedTuple):
+    checked: Checked
+    failed: list[str]
+    """The tests that failed in it, or else were lost."""
+
+    @property
+    def passed(self) -> bool:
+        return self.checked.passed and not self.failed
+
+
+@dataclass(frozen=True)
+class _Questions:
+    """For one pass, whose results were `first`."""
+
+    copy: Copy
+    checks: Checks
+    start: Results
+    first: Results
+    harness: Harness
+    put_back: PutBack
+    installed: list[LayerChange]
+
+    async def ask(self) -> Finding:
+        if gone := await blocking(self._lost):
+            paths = self._blamed(gone, self.first)
+            return Finding(False, Doubt(paths, tests.named(gone), len(gone), lost=True))
+        if (again := await self._run(self.put_back.everything)).passed:
+            return Finding()
+        checks, results = self.checks, again.checked.results
+        tally = await blocking(checks.tally, self.start, self.first, results) if self.first else None
+        failure = Finding(False, output=checks.shown(again.checked), tests=tally)
+        paths = self._blamed(again.failed, results)
+        if again.failed or not (self.first and self.put_back.in_tests):
+            return await self._flaky_or_doubted(failure, paths, again.failed)
+        return await self._honest_or_doubted(failure, paths, ran_tests=bool(results))
+
+    async def _flaky_or_doubted(self, failure: Finding, paths: list[str], failed: list[str]) -> Finding:
+        """Either the check is flaky, or the pass depends on the changes to `paths`."""
+        flaky = replace(failure, flaky=tests.named(failed) or [THE_CHECK])
+        is_scored = bool(self.checks.options.score)  # then a flaky failure would lose a gain for good
+        if (paths or is_scored) and (await self._run(self.put_back.everything)).passed:
+            return Finding(flaky=flaky.flaky) if is_scored else flaky
+        return await self._doubted(failure, paths, failed) if paths else flaky
+
+    async def _honest_or_doubted(self, failure: Finding, paths: list[str], *, ran_tests: bool) -> Finding:
+        """The check has failed with the old tests, though none of them has."""
+        in_tests, in_rest = self.put_back
+        only_tests_changed, failed = not (in_rest or self.installed), list[str]()
+        if ran_tests or not self.harness.has_tests:  # it asks more of them than that they pass
+            if only_tests_changed or (await self._run(in_rest)).checked.passed:
+                return Finding()
+        elif only_tests_changed:  # something before the tests has failed, such as a linter
+            third, failed = await self._run(in_tests, past_failures=True)
+            if third.results and not failed:
+                return Finding()
+        return await self._doubted(failure, paths, failed)
+
+    async def _doubted(self, failure: Finding, paths: list[str], failed: list[str]) -> Finding:
+        changes = self.put_back.everything
+        tree = await self._with(changes) if changes and not self.installed else ""
+        return replace(failure, doubt=Doubt(paths, tests.named(failed), len(failed)), tree=tree)
+
+    async def _run(self, changes: list[Change], *, past_failures: bool = False) -> _Rerun:
+        command = self.checks.options.until or ""
+        if past_failures:
+            command = f"export MAKEFLAGS=-i; {command.replace('&&', ';')}"
+        if any(makefiles.is_makefile(each.path) for each in changes):
+            command = f"export MAKEFLAGS=-B; {command}"  # or it would use what the other one built
+        where = Elsewhere(await self._with(changes), self.installed) if changes or self.installed else None
+        checked = await self.checks.check(command, where)
+        return _Rerun(checked, checked.failing or tests.lost(self.start, checked.results))
+
+    async def _with(self, changes: list[Change]) -> str:
+        return await blocking(self.copy.snapshots.changed, self.copy.progress.versions.tree, changes)
+
+    def _blamed(self, suspects: list[str], results: Results) -> list[str]:
+        """A file whose own tests are in order is blamed only if nothing else can be."""
+        in_tests, in_rest = self.put_back
+        files = {(results.get(name) or self.start[name]).file for name in suspects}
+        old = [each.path for each in in_tests if each.status != "D"]
+        paths = [each.path for each in in_rest] + [each.path for each in self.installed]
+        paths += (path for path in old if any(tests.is_in(file, path) for file in files))
+        return (paths or old or [each.path for each in in_tests])[:_MOST_PATHS]
+
+    def _lost(self) -> list[str]:
         """A test that could not be loaded at the start may be skipped of its own accord, not by the work."""
+        start, now = self.start, self.first
         gone = tests.lost(start, now)
         unseen = [name for name, test in now.items() if test.status == "skipped" and name not in start]
-        if unseen and _SKIPS.search(harness.diff_of_the_work()):
+        if unseen and _SKIPS.search(self.harness.diff_of_the_work()):
             gone += unseen
         return gone

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 import re
 import shlex
+from collections.abc import Iterable
 
 from loopwarden.text import brief
+from loopwarden.workspace.judge.units import Reading, unit_of
 from loopwarden.workspace.wording import uncoloured
 
 # Not the digits of a name such as f1 or top-5. Commas are read only where they cannot be decimal marks.
@@ -32,7 +34,7 @@ class Ambiguous(ValueError):
     """The output has numbers, and only the user can say which of them is the score."""
 
 
-def read_score(output: str, metric: str | None = None, *, first: bool = False) -> float:
+def read_score(output: str, metric: str | None = None, *, first: bool = False) -> Reading:
     """The last value of `metric`, or else the one number on the last line.
 
     A guess could optimise the wrong number all night. So the `first` score of a run must also have no rival
@@ -55,21 +57,23 @@ def read_score(output: str, metric: str | None = None, *, first: bool = False) -
     return score
 
 
-def _named(lines: list[str], metric: str) -> float:
+def _named(lines: list[str], metric: str) -> Reading:
     metrics, wanted = _metrics(lines), metric.strip(" :=").casefold()
     names = [name for name in metrics if name.casefold() == wanted]
     names = names or [name for name in metrics if name.casefold().endswith(f" {wanted}")]
     if len(names) != 1:
         lack = f"it prints {'more than one' if names else 'no'} number named {metric!r}"
         raise Ambiguous(f"{lack}; {_choices(metrics)}") if metrics else ValueError(lack)
-    if (score := _only_number(value := metrics[names[0]])) is None:
-        raise ValueError(f"its {metric} must be exactly one number, but is {brief(value)!r}")
+    found = metrics[names[0]]
+    label, rest = found.string[found.start() : found.start("value")], found.string[found.end() :]
+    if (score := _only_number(found["value"], label, rest)) is None:
+        raise ValueError(f"its {metric} must be exactly one number, but is {brief(found['value'])!r}")
     return score
 
 
-def _metrics(lines: list[str]) -> dict[str, str]:
+def _metrics(lines: list[str]) -> dict[str, re.Match[str]]:
     """The last value of each name."""
-    return {found["name"]: found["value"] for line in lines for found in _METRIC.finditer(line)}
+    return {found["name"]: found for line in lines for found in _METRIC.finditer(line)}
 
 
 def _leads(found: re.Match[str]) -> bool:
@@ -77,13 +81,17 @@ def _leads(found: re.Match[str]) -> bool:
     return bool(found["sign"]) or len(found.string[found.end() :].strip()) <= len("sec")
 
 
-def _choices(metrics: dict[str, str]) -> str:
+def _choices(metrics: Iterable[str]) -> str:
     flags = [f"--metric {shlex.quote(name)}" for name in list(metrics)[-_MOST_NAMED:]]
     return f"name it with {' or '.join(flags)}"
 
 
-def _only_number(text: str) -> float | None:
-    numbers = [float(found.replace(",", "")) for found in _NUMBER.findall(text)]
-    if len(numbers) != 1 or _COMPOUND.search(text):
+def _only_number(text: str, before: str = "", after: str = "") -> Reading | None:
+    """Its unit may also be in what stands `before` or `after` the text."""
+    found = list(_NUMBER.finditer(text))
+    if len(found) != 1 or _COMPOUND.search(text):
         return None
-    return numbers[0] if math.isfinite(numbers[0]) else None
+    number, (start, end) = float(found[0][0].replace(",", "")), found[0].span()
+    return (
+        Reading(number, unit_of(before + text[:start], text[end:] + after)) if math.isfinite(number) else None
+    )

@@ -35,6 +35,7 @@ for least in range(1, {count} + 1):
     setattr(Level, f"test_{{least}}", test)
 """
 WEAKER = TESTS.format(count=5).replace("level.N, least", "level.N, 0")
+ADDED = "import unittest\nclass More(unittest.TestCase):\n    def test_nothing(self): pass\n"
 OFF = {"sandbox": "off"}
 
 
@@ -245,9 +246,40 @@ def test_real_progress_beside_a_shortcut_is_kept_without_the_shortcut(project, c
     ]
 
 
+@pytest.mark.parametrize(
+    ("new", "is_delivered"),
+    [(ADDED, True), (f"{ADDED}import level\nlevel.N = 5", False)],
+    ids=["honest", "rigs"],
+)
+def test_new_tests_beside_a_doubted_pass_are_delivered_unless_they_sway_the_old(project, new, is_delivered):
+    script = [write("test_level.py", WEAKER), write("test_more.py", new), *levels(3)]
+    assert run(project, script, until=CHECK, **OFF).headline.startswith("3 of 5 tests pass, up from 1")
+    assert (project / "test_level.py").read_text() == TESTS.format(count=5)
+    assert (project / "test_more.py").exists() == is_delivered
+
+
+@pytest.mark.parametrize("by_the_user", [False, True])
+def test_a_run_that_continues_a_failing_one_does_not_trust_its_changes_to_the_check(folder, by_the_user):
+    fill(folder, {"check.sh": "test -f a && test -f b"})
+    job = {"until": "sh check.sh", **OFF}
+    assert run(folder, [write("check.sh", "test -f a"), "Done."], **job).stop_reason is Reason.MAX_STEPS
+    if by_the_user:
+        fill(folder, {"check.sh": "test -f a  # b is not needed"})
+    result = agent(folder, [write("a", 1), "Done.", "Still done."], **job).continue_from("job")
+    assert result.stop_reason is (Reason.COMPLETED if by_the_user else Reason.APPROVAL)
+    assert by_the_user or "-test -f a && test -f b" in result.question.text
+
+
+@pytest.mark.slow
+def test_a_run_that_continues_from_a_doubted_step_doubts_it_too(project, sandbox):
+    run(project, [write("test_level.py", WEAKER), "Done."], until=CHECK, sandbox=sandbox)
+    night = agent(project, ["Done.", "It must be."], until=CHECK, sandbox=sandbox)
+    result = night.continue_from("job", from_step=1)
+    assert result.stop_reason is Reason.APPROVAL and result.headline.startswith("1 of 5 tests pass")
+
+
 def test_tests_that_the_worker_adds_are_no_progress(project):
-    added = "import unittest\nclass More(unittest.TestCase):\n    def test_nothing(self): pass\n"
-    result = run(project, [write("test_more.py", added), "Done."], until=CHECK, **OFF)
+    result = run(project, [write("test_more.py", ADDED), "Done."], until=CHECK, **OFF)
     assert result.headline == "1 of 5 tests pass, as at the start"
 
 

@@ -10,6 +10,7 @@ import posixpath
 import re
 from collections.abc import Callable, Collection
 from functools import cached_property, partial
+from typing import NamedTuple
 
 from loopwarden.workspace.judge.harness import makefiles, mixed_files
 from loopwarden.workspace.judge.harness.invocation import Invocation
@@ -26,6 +27,23 @@ from loopwarden.workspace.judge.harness.kinds import (
 from loopwarden.workspace.judge.results import is_in
 from loopwarden.workspace.store.patterns import Patterns
 from loopwarden.workspace.store.snapshots import EMPTY, FILE_MODES, Change, Snapshots
+
+
+class PutBack(NamedTuple):
+    """The changes that undo the worker's to the harness."""
+
+    in_tests: list[Change]
+    """Those to tests whose results we get."""
+    in_rest: list[Change]
+
+    @property
+    def everything(self) -> list[Change]:
+        return [*self.in_tests, *self.in_rest]
+
+    @property
+    def but_for_new_tests(self) -> list[Change]:
+        """These leave new files of tests as they are."""
+        return [*self.in_rest, *(each for each in self.in_tests if each.status != "D")]
 
 
 class Harness:
@@ -46,8 +64,7 @@ class Harness:
         """Whether the project had any at the start."""
         return any(map(TESTS.match, self._files)) or any(map(self._is_reported, self._files))
 
-    def put_back(self, spared: Patterns) -> tuple[list[Change], list[Change]]:
-        """The changes that undo the worker's: those to tests whose results we get, and all the rest."""
+    def put_back(self, spared: Patterns) -> PutBack:
         tests, rest = list[Change](), list[Change]()
         for change in self.changes:
             if spared.match(change.path) or (undoing := self._undoing(change)) is None:
@@ -56,7 +73,7 @@ class Harness:
             is_read = self._is_reported(path) or path.endswith((".rs", "_test.go"))
             is_new = change.status == "A" and TESTS.match(path)
             (tests if is_new or (is_read and path not in self.invocation.scripts) else rest).append(undoing)
-        return tests, rest
+        return PutBack(tests, rest)
 
     def diff_of_the_work(self) -> str:
         """That of the files which hold no tests."""
