@@ -13,10 +13,11 @@ from typing import Any
 
 import uvicorn
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from loopwarden.errors import UsageError
+from loopwarden.gateway.clouds import why_closed
 from loopwarden.gateway.dispatcher import Dispatcher
 from loopwarden.gateway.endpoints import NO_GEMINI, Endpoint, is_gemini, likely, not_served
 from loopwarden.gateway.outlet import Outlet
@@ -30,10 +31,15 @@ class Application:
         self._dispatcher, self._keys = dispatcher, keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if cause := why_closed(scope["path"], self._keys[0]):
+            self._dispatcher.requests += 1
+            self._dispatcher.refused(cause)
+            error = {"message": f"loopwarden: {cause}"}  # AWS's clients read it at the top
+            return await JSONResponse(error | {"error": error}, 403)(scope, receive, send)
         try:
             outlet = await self._take(Request(scope, receive))
         except ClientDisconnect:
-            return
+            return None
         hung_up = asyncio.ensure_future(receive())
         try:
             either: list[asyncio.Future[Any]] = [outlet.head, hung_up]

@@ -15,21 +15,25 @@ _PROVIDERS = """
     qwen replicate requesty sambanova siliconflow together upstage venice vertex volcengine voyage watsonx xai
     zai zhipu ai_gateway azure_ai azure_inference foundry
 """
-_NAMES_A_PROVIDER = re.compile(rf"(^|_)({'|'.join(_PROVIDERS.split())})(ai)?(_|$)|^azure_(.*_)?api_key")
+# There are new providers every month, so an API key counts as one's unless it is known to be for another job.
+_OTHER_SERVICES = """
+    airtable algolia apify arize braintrust brave browserbase chroma cloudflare comet datadog daytona dd e2b
+    exa firecrawl honeycomb langchain langfuse langsmith linear logfire mailgun maps notion opik phoenix
+    pinecone posthog qdrant resend sendgrid sentry serp serpapi serper stripe supabase tavily twilio wandb
+    weaviate youtube
+"""
+_NAMES_A_PROVIDER = re.compile(rf"(^|_)({'|'.join(_PROVIDERS.split())})(ai)?(_|$)")
+_NAMES_ANOTHER_SERVICE = re.compile(rf"(^|_)({'|'.join(_OTHER_SERVICES.split())})_")
 _NAMES_A_SECRET = re.compile(r"(^|_)(api)?(keys?|token|secret|credentials?)(_|$)|_custom_headers$")
-# How the keys of Anthropic, OpenAI, OpenRouter, Groq, xAI and others begin, whatever variable holds them.
-_LOOKS_LIKE_A_KEY = re.compile(r"\b(sk-(ant|proj|svcacct|or)-|gsk_|xai-|pplx-|csk-|nvapi-)[\w-]{32}")
+_NAMES_AN_API_KEY = re.compile(r"(^|_)api_?keys?(_|$)")
+# How the keys of OpenAI and its many imitators, Groq, xAI and others begin. Langfuse's is the exception.
+_LOOKS_LIKE_A_KEY = re.compile(r"(?<![\w-])(sk-(?!lf-)|gsk_|xai-|pplx-|csk-|nvapi-)[\w-]{32}")
 _SHORTEST_KEY = 12  # a placeholder such as "none" is found in ordinary values
 
 
 def provider_keys(env: Mapping[str, str]) -> set[str]:
-    """The variables that hold a model provider's key, under its usual name or as a copy under another."""
-    named = {
-        name
-        for name in env
-        if name in KEY_VARIABLES
-        or (_NAMES_A_PROVIDER.search(name.lower()) and _NAMES_A_SECRET.search(name.lower()))
-    }
+    """The variables that may hold a model provider's key, under its usual name or as a copy under another."""
+    named = {name for name in env if name in KEY_VARIABLES or _names_a_key(name.lower())}
     keys = [key for name in named if len(key := env[name].strip()) >= _SHORTEST_KEY]
     copies = (
         name
@@ -37,3 +41,9 @@ def provider_keys(env: Mapping[str, str]) -> set[str]:
         if _LOOKS_LIKE_A_KEY.search(value) or any(key in value for key in keys)
     )
     return named.union(copies)
+
+
+def _names_a_key(name: str) -> bool:
+    if _NAMES_A_PROVIDER.search(name):
+        return bool(_NAMES_A_SECRET.search(name))
+    return bool(_NAMES_AN_API_KEY.search(name)) and not _NAMES_ANOTHER_SERVICE.search(name)

@@ -17,6 +17,7 @@ from loopwarden.controller import Context, Stop, Wait
 from loopwarden.errors import UsageError
 from loopwarden.fsm import State
 from loopwarden.gateway import Gateway, Serving
+from loopwarden.gateway.clouds import closed_addresses
 from loopwarden.gateway.endpoints import NO_GEMINI
 from loopwarden.journal import Entry, Question, Reason, Result
 from loopwarden.journal import events as ev
@@ -91,9 +92,7 @@ class WrappedCommand:
                 ctx, port=self.port, untold=self.setup.briefing.guidance
             ) as served:
                 self._served = served
-                status = await served.until(
-                    self._run(_environment(served.environment(), self.setup.settings))
-                )
+                status = await served.until(self._run(_environment(served, self.setup.settings)))
         except Wait as wait:
             if wait.seconds is None:
                 raise
@@ -153,7 +152,7 @@ def _lacks_geminis_key(settings: Settings) -> bool:
     return bool(keys) and set(keys).isdisjoint(settings.env)
 
 
-def _environment(gateway: Mapping[str, str], settings: Settings) -> dict[str, str]:
+def _environment(served: Serving, settings: Settings) -> dict[str, str]:
     """Ours as the user's shell gave it, without the providers' keys and our own secrets."""
     given, secrets = envfiles.environment_without(()), known_secrets()
     keys = provider_keys(os.environ) | {*VARIABLE.findall(" ".join(settings.header))}
@@ -162,7 +161,8 @@ def _environment(gateway: Mapping[str, str], settings: Settings) -> dict[str, st
         for name, value in given.items()
         if name not in (*keys, *_OUR_SECRETS) and not any(secret in value for secret in secrets)
     }
-    env = kept | dict(gateway) | unproxied(kept) | {name: os.environ[name] for name in settings.env}
+    gateway = served.environment() | closed_addresses(served.address, served.key, settings.env)
+    env = kept | gateway | unproxied(kept) | {name: os.environ[name] for name in settings.env}
     if withheld := sorted(keys & given.keys() - env.keys()):
         log(logging.WARNING, "keys_withheld", names=", ".join(withheld), note="--env NAME passes one on")
     if _lacks_geminis_key(settings):

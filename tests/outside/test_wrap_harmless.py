@@ -159,8 +159,10 @@ KEYS = """
     GROQ_API_KEY MISTRAL_API_KEY XAI_API_KEY TOGETHER_API_KEY TOGETHERAI_API_KEY AZURE_OPENAI_API_KEY
     AZURE_API_KEY AZURE_OPENAI_AD_TOKEN FIREWORKS_AI_API_KEY CO_API_KEY HF_TOKEN AWS_BEARER_TOKEN_BEDROCK
     GOOGLE_GENERATIVE_AI_API_KEY CLAUDE_CODE_OAUTH_TOKEN ANTHROPIC_AUTH_TOKEN OPENAI_API_KEY_2 LLM_API_KEY
+    NEW_PROVIDER_API_KEY API_KEY
 """.split()  # noqa: SIM905
 OTHERS = ["GITHUB_TOKEN", "TAVILY_API_KEY", "AZURE_STORAGE_KEY", "HF_HOME", "LLM_MAX_TOKENS", "COCO_KEY"]
+OTHERS += ["AWS_SECRET_ACCESS_KEY", "GOOGLE_APPLICATION_CREDENTIALS", "LANGSMITH_API_KEY"]
 
 
 def environment(tmp_path, *flags):
@@ -174,13 +176,45 @@ def test_no_providers_key_is_passed_on_unless_env_names_it(tmp_path, monkeypatch
         monkeypatch.setenv(name, f"a-long-secret-{number:03}")
     monkeypatch.setenv("A_COPY", "Bearer a-long-secret-000")
     monkeypatch.setenv("ODD_NAME", "gsk_" + "x" * 52)
+    monkeypatch.setenv("ODDER", "sk-" + "x" * 32)
     (tmp_path / ".env").write_text("CEREBRAS_API_KEY=from-the-file")
     seen, told = environment(tmp_path)
-    assert seen.keys() & {*KEYS, *OTHERS, "A_COPY", "ODD_NAME", "CEREBRAS_API_KEY"} == set(OTHERS)
+    assert seen.keys() & {*KEYS, *OTHERS, "A_COPY", "ODD_NAME", "ODDER", "CEREBRAS_API_KEY"} == set(OTHERS)
     assert "GROQ_API_KEY" in told and "--env" in told and "a-long-secret" not in told
     seen, _ = environment(tmp_path, "--env", "GROQ_API_KEY", "--env", "CEREBRAS_API_KEY")
     assert (seen["GROQ_API_KEY"], seen["CEREBRAS_API_KEY"]) == ("a-long-secret-000", "from-the-file")
     assert "MISTRAL_API_KEY" not in seen
+
+
+CLOUD_CALL = """
+import os, sys, urllib.request
+opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+try:
+    opener.open(os.environ[sys.argv[1]] + "/chat/completions", sys.argv[2].encode())
+except OSError as error:
+    print(error.read().decode())
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("address", "opener"),
+    [
+        ("AWS_ENDPOINT_URL_BEDROCK_RUNTIME", "AWS_REGION"),
+        ("GOOGLE_VERTEX_BASE_URL", "GOOGLE_CLOUD_PROJECT"),
+        ("AZURE_OPENAI_ENDPOINT", "AZURE_OPENAI_ENDPOINT"),
+    ],
+)
+def test_a_clouds_model_service_is_closed_unless_env_opens_it(address, opener, monkeypatch, capfd):
+    request = '{"model": "dear", "messages": [{"role": "user", "content": "Hi"}]}'
+    command = [sys.executable, "-S", "-c", CLOUD_CALL, address, request]
+    with Provider(["Hi."]) as cloud:
+        monkeypatch.setenv(opener, "somewhere")
+        monkeypatch.setenv(address, cloud.url)
+        closed = wrap(command)
+        assert (closed.stop_reason, cloud.count) == ("error", 0)
+        assert f"--env {opener}" in closed.detail and f"--env {opener}" in capfd.readouterr().out
+        assert (wrap(command, env=opener).stop_reason, cloud.count) == ("completed", 1)
 
 
 def test_a_command_that_is_given_the_real_key_still_goes_through_the_gateway():
