@@ -14,6 +14,7 @@ from typing import Any
 from loopwarden.optimise.measurement import Measurement, Tally
 from loopwarden.optimise.noise import Comparison, Noise, Rule, Version, decimal_median
 from loopwarden.optimise.paired import PairedRule, Pairing
+from loopwarden.settings import Settings
 
 _IDLE_ATTEMPTS = 2
 """So many in a row that change nothing are how a worker says that it has nothing more to try."""
@@ -122,16 +123,23 @@ class Acceptance:
     target: float | None = None
     patience: int | None = None
 
+    @classmethod
+    def of(cls, options: Settings) -> Acceptance:
+        """Scores are compared if the settings give a direction."""
+        is_scored = options.maximize or options.minimize
+        rule = Rule(options.maximize, options.repeats, options.min_gain) if is_scored else None
+        return cls(rule, None if options.target is None else float(options.target), options.patience)
+
     def baseline(self, first: Measurement) -> Judging:
         """Make this the version to beat, and find out how noisy its score is."""
         verdict = Verdict(first.passed, None, first.output, first.tests, kept=False, best=None, baseline=True)
         if self.rule is None or first.score is None:
             return verdict
         if first.parts:
-            pairing, taken = yield from _fed(PairedRule(self.rule).calibrate(first.parts), first)
+            pairing, taken = yield from _feeding(PairedRule(self.rule).calibrate(first.parts), first)
             verdict = replace(verdict, score=pairing.score, spread=pairing.spread, pairing=pairing)
         else:
-            noise, taken = yield from _fed(self.rule.calibrate(first.score, Noise()), first)
+            noise, taken = yield from _feeding(self.rule.calibrate(first.score, Noise()), first)
             verdict = replace(verdict, score=decimal_median(noise.recent), spread=noise.spread, noise=noise)
         return replace(verdict, kept=True, best=verdict.score, measurements=taken)
 
@@ -150,7 +158,7 @@ class Acceptance:
             comparing = PairedRule(rule).compare(first.parts or [], pairing)
         else:
             comparing = rule.compare(first.score, best, standing.noise)
-        found, taken = yield from _fed(comparing, first)
+        found, taken = yield from _feeding(comparing, first)
         if isinstance(found, Measurement):
             output = f"It passed once, but not when it was measured again.\n{found.output}"
             return Verdict(found.passed, None, output, found.tests, kept=False, best=best, measurements=taken)
@@ -204,7 +212,7 @@ class Acceptance:
         return standing.idle >= _IDLE_ATTEMPTS
 
 
-def _fed(
+def _feeding(
     rule: Generator[Version, Any, Any], first: Measurement
 ) -> Generator[Version, Measurement, tuple[Any, int]]:
     """Send a rule the scores that it asks for, and count them with the first.

@@ -151,6 +151,10 @@ class Rule:
         """Whether one measurement is worse than the best by more than noise would explain."""
         return self.gain(score, best) < -_FAR * noise.deviation(score)
 
+    def is_within_noise(self, gain: float, spread: float, best: float) -> bool:
+        """Whether a gain that is not kept is neither plainly a loss, nor plainly too small."""
+        return bool(spread) and not (gain < -spread or spread < gain < self.least_gain(best))
+
     def calibrate(self, first: float, noise: Noise) -> Measuring[Noise]:
         """Find out how noisy the score is, by measuring the best version again. `first` is its score."""
         scores = [first]
@@ -223,7 +227,8 @@ class _Test:
         scores = self._best if version == "best" else self._attempt
         scores.append(self._noise.level if score is None else score)
         if score is not None:
-            self._noise = self._noise.repeated(scores).seen(*[score] * (version == "best"))
+            noise = self._noise.repeated(scores)
+            self._noise = noise.seen(score) if version == "best" else noise
             self._deviation = self._noise.deviation(self._attempt[0])
 
     @property
@@ -261,8 +266,8 @@ class _Test:
         else:
             noise = Noise(gaps, size=noise.size).seen(*self._attempt)
         gain, spread = self._estimate()
-        plain = kept or not spread or gain < -spread or spread < gain < self._least
-        return Comparison(kept, score, gain, spread or None, not plain, noise)
+        within_noise = not kept and self._rule.is_within_noise(gain, spread, self._noise.level)
+        return Comparison(kept, score, gain, spread or None, within_noise, noise)
 
     @property
     def _fresh(self) -> list[float]:

@@ -19,7 +19,7 @@ from loopwarden.journal.codec import plain
 from loopwarden.optimise.acceptance import Acceptance, Verdict
 from loopwarden.optimise.candidates import Codec, shown
 from loopwarden.optimise.measurement import Measurement
-from loopwarden.optimise.noise import Rule, Version
+from loopwarden.optimise.noise import Version
 from loopwarden.optimise.paired import PairedRule
 from loopwarden.optimise.record import Attempt, Sample, Trial, follow
 from loopwarden.optimise.scoring import Pass, Scorer
@@ -66,9 +66,9 @@ class Optimiser(Generic[C]):
         options = Settings().updated({"maximize": maximize, "minimize": minimize, **terms})
         if options.maximize == options.minimize:
             raise UsageError("score needs one direction: give either maximize=True or minimize=True")
-        self._rule = Rule(options.maximize, options.repeats, options.min_gain)
-        goal = None if options.target is None else float(options.target)
-        self._acceptance = Acceptance(self._rule, goal, options.patience)
+        self._acceptance = Acceptance.of(options)
+        assert self._acceptance.rule
+        self._rule = self._acceptance.rule
         self._scorer = Scorer(score, None if examples is None else _listed(examples, "examples"), "score")
         self._holdout = Scorer(holdout, None, "holdout") if callable(holdout) else None
         if holdout is not None and not callable(holdout):
@@ -228,7 +228,7 @@ class Optimiser(Generic[C]):
         if version == "attempt" and not search.trial and search.standing.pairing:
             race = PairedRule(self._rule).race(search.standing.pairing, search.standing.attempts)
         load = partial(self._codec.load, search.best if version == "best" else search.candidate)
-        name = f"score {search.verdicts} {len(search.samples) + 1 if search.trial else 0}"
+        name = f"score {search.trial_number} {len(search.samples) + 1 if search.trial else 0}"
         found = await self._scorer.measure(ctx, name, load, race)
         if found.score is not None and (before := self._shape()) not in (None, now := len(found.parts or ())):
             was, new = (f"a list of {size:,}" if size else "one number" for size in (before, now))

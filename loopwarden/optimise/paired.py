@@ -171,8 +171,8 @@ class PairedRule:
         spread = _SPREAD * error
         if spread:  # an estimate has no more digits than are known
             score = round(score, 2 - math.floor(math.log10(spread)))
-        plain = kept or not spread or gain < -spread or spread < gain < self.rule.least_gain(best.score)
-        return Comparison(kept, score, gain, spread or None, not plain, best)
+        within_noise = not kept and self.rule.is_within_noise(gain, spread, best.score)
+        return Comparison(kept, score, gain, spread or None, within_noise, best)
 
 
 def mean(scores: Sequence[float]) -> float:

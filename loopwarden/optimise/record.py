@@ -8,14 +8,19 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from loopwarden.journal import events as ev
 from loopwarden.optimise.acceptance import Judging, Verdict
 from loopwarden.optimise.measurement import Measurement, Tally
 from loopwarden.optimise.noise import Noise, Version
 from loopwarden.optimise.paired import Pairing
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+N = TypeVar("N", bound="DataclassInstance")
 
 _NESTED = {"noise": Noise, "pairing": Pairing, "tests": Tally}
 
@@ -50,26 +55,33 @@ class Attempt(Verdict):
     """What the worker said that it had tried."""
 
 
-def parse(
-    event: ev.Event,
-    kinds: Mapping[str, type],
-    nested: Mapping[str, type] = {},
-    fields: Callable[[dict[str, Any]], dict[str, Any]] = dict,
-) -> Any:
-    """The note that this event holds, if it is of one of these kinds. Anyone may record under their names.
+@dataclass(frozen=True)
+class Notes(Generic[N]):
+    """Dataclasses that are stored as `Noted` events, each under its name."""
 
-    `nested` has the classes of the fields that are dataclasses, and `fields` brings old names up to date.
-    """
-    if not isinstance(event, ev.Noted) or event.name not in kinds:
-        return None
-    try:
-        data, inner = fields(event.data), {**_NESTED, **nested}
-        made = {
-            name: kind(**fields(data[name])) for name, kind in inner.items() if data.get(name) is not None
-        }
-        return kinds[event.name](**data | made)
-    except (TypeError, AttributeError):
-        return None
+    kinds: Mapping[str, type[N]]
+    nested: Mapping[str, type] = field(default_factory=dict)
+    """The classes of the fields that are dataclasses too."""
+    fields: Callable[[dict[str, Any]], dict[str, Any]] = dict
+    """Turns what is stored into a class's arguments, as when a field has been renamed."""
+
+    def noted(self, note: N) -> ev.Noted:
+        return ev.Noted(next(name for name, kind in self.kinds.items() if kind is type(note)), asdict(note))
+
+    def read(self, event: ev.Event) -> N | None:
+        """The note that this event holds, if it is one of these. Anyone may record under their names."""
+        if not isinstance(event, ev.Noted) or event.name not in self.kinds:
+            return None
+        try:
+            data, nested = self.fields(event.data), {**_NESTED, **self.nested}
+            made = {
+                name: kind(**self.fields(data[name]))
+                for name, kind in nested.items()
+                if data.get(name) is not None
+            }
+            return self.kinds[event.name](**data | made)
+        except (TypeError, AttributeError):
+            return None
 
 
 async def follow(

@@ -7,12 +7,12 @@ So after a crash the verdict is worked out again from the record, and goes on fr
 from __future__ import annotations
 
 import hashlib
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 
 from loopwarden.journal import Entry, Store
 from loopwarden.journal import events as ev
 from loopwarden.optimise.acceptance import Standing
-from loopwarden.optimise.record import Attempt, Sample, Trial, parse
+from loopwarden.optimise.record import Attempt, Notes, Sample, Trial
 from loopwarden.optimise.wording import of_the_score, show_gain, show_score
 
 FOLD = "optimiser"
@@ -46,24 +46,17 @@ class Holdout:
 
 
 Note = Opened | Candidate | Trial | Sample | Attempt | Holdout
-_KINDS: dict[str, type] = {
-    "optimiser": Opened,
-    "optimiser_candidate": Candidate,
-    "optimiser_holdout": Holdout,
-    "trial": Trial,
-    "sample": Sample,
-    "attempt": Attempt,
-}
-_NAMES = {kind: name for name, kind in _KINDS.items()}
-
-
-def noted(note: Note) -> ev.Noted:
-    return ev.Noted(_NAMES[type(note)], asdict(note))
-
-
-def read(event: ev.Event) -> Note | None:
-    note: Note | None = parse(event, _KINDS)
-    return note
+_NOTES = Notes[Note](
+    {
+        "optimiser": Opened,
+        "optimiser_candidate": Candidate,
+        "optimiser_holdout": Holdout,
+        "trial": Trial,
+        "sample": Sample,
+        "attempt": Attempt,
+    }
+)
+noted, read = _NOTES.noted, _NOTES.read
 
 
 def digest(text: str) -> str:
@@ -85,8 +78,8 @@ class Search:
     start_scored: bool = False
     holdouts: list[Holdout] = field(default_factory=list)
     """Of the start and the best version, on the same examples."""
-    verdicts: int = 0
-    """With each `Opened` counted too, so that no two measurements ever have the same name."""
+    trial_number: int = 0
+    """It is part of the name of each measurement, so that no two ever have the same."""
 
     candidate: str = ""
     trial: Trial | None = None
@@ -154,7 +147,7 @@ class Search:
         self._close_trial()
 
     def _close_trial(self) -> None:
-        self.trial, self.samples, self.verdicts = None, [], self.verdicts + 1
+        self.trial, self.samples, self.trial_number = None, [], self.trial_number + 1
 
 
 def outcome(attempt: Attempt, number: int) -> str:

@@ -23,7 +23,8 @@ def show_gain(attempt: Verdict) -> str:
     if attempt.gain is None:
         return ""
     gain = show_estimate(attempt.gain, attempt.spread)
-    return "+" * (not gain.startswith("-")) + gain + ", within noise" * attempt.within_noise
+    signed = gain if gain.startswith("-") else f"+{gain}"
+    return f"{signed}, within noise" if attempt.within_noise else signed
 
 
 def show_best_then(attempt: Verdict) -> str:
@@ -68,10 +69,10 @@ def exhaustion(acceptance: Acceptance, so_far: Standing) -> str:
         why = "the model has nothing more to try"
     else:
         return ""
-    return "; ".join(filter(None, [why, gains(so_far)]))
+    return "; ".join(filter(None, [why, _gains(so_far)]))
 
 
-def gains(so_far: Standing) -> str:
+def _gains(so_far: Standing) -> str:
     """What the run has achieved. It is "" if there was no score to start from."""
     if so_far.start is None:
         return ""

@@ -21,7 +21,6 @@ from loopwarden.journal import Reason, RunInfo, home_folder
 from loopwarden.journal import events as ev
 from loopwarden.log import log
 from loopwarden.optimise.acceptance import PATIENCE, Acceptance
-from loopwarden.optimise.noise import Rule
 from loopwarden.optimise.wording import exhaustion
 from loopwarden.processes import Ran, program
 from loopwarden.settings import Settings
@@ -78,9 +77,7 @@ class Job:
         self.root, self.options, self.controller, self.store = root, options, host.controller, store
         self.progress, self._host, self._kind, self._home = Progress(), host, worker.kind, home_folder(store)
         self._worker, self.project_instructions = worker, ""
-        rule = Rule(options.maximize, options.repeats, options.min_gain) if options.score else None
-        target = None if options.target is None else float(options.target)
-        self._acceptance = Acceptance(rule, target, options.patience)
+        self._acceptance = Acceptance.of(options)
         self._forget_session()
         worker.join(self)  # first, as it may record which run this one continues
         self.controller.attach(FOLD, self.progress)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from loopwarden.journal import Store
@@ -220,43 +220,44 @@ Note = (
     | Blocked
     | ScoreUnit
 )
-_NAMES = {
-    Opened: "workspace",
-    Changed: "snapshot",
-    Busy: "workspace_busy",
-    Undone: "workspace_undone",
-    Excluded: "workspace_excluded",
-    Delivering: "workspace_delivering",
-    Delivered: "workspace_handover",
-    Unfinished: "workspace_unfinished",
-    Trial: "trial",
-    Sample: "sample",
-    Attempt: "attempt",
-    Ruling: "workspace_ruling",
-    Blocked: "workspace_blocked",
-    ScoreUnit: "score_unit",
-}
-_KINDS = {name: kind for kind, name in _NAMES.items()}
-_NESTED = {"rules": Rules, "doubt": Doubt}
 _RETIRED = ("doubted", "sure", "atomic")
 """Fields that version 0.1.0 stored, and that nothing reads."""
 _RENAMED = {"news": "notice", "sealed": "private_files", "private": "modes"}
 """Fields that it stored under other names."""
 
 
-def noted(note: Note) -> ev.Noted:
-    data = {k: v for k, v in asdict(note).items() if v is not None or not isinstance(note, Changed | Busy)}
-    return ev.Noted(_NAMES[type(note)], data)
-
-
-def read(event: ev.Event) -> Note | None:
-    """The note that this event holds, if it is one of ours. Anyone may record under these names."""
-    note: Note | None = record.parse(event, _KINDS, _NESTED, _fields)
-    return note
-
-
 def _fields(stored: dict[str, Any]) -> dict[str, Any]:
     return {_RENAMED.get(name, name): value for name, value in stored.items() if name not in _RETIRED}
+
+
+_NOTES = record.Notes[Note](
+    {
+        "workspace": Opened,
+        "snapshot": Changed,
+        "workspace_busy": Busy,
+        "workspace_undone": Undone,
+        "workspace_excluded": Excluded,
+        "workspace_delivering": Delivering,
+        "workspace_handover": Delivered,
+        "workspace_unfinished": Unfinished,
+        "trial": Trial,
+        "sample": Sample,
+        "attempt": Attempt,
+        "workspace_ruling": Ruling,
+        "workspace_blocked": Blocked,
+        "score_unit": ScoreUnit,
+    },
+    {"rules": Rules, "doubt": Doubt},
+    _fields,
+)
+read = _NOTES.read
+
+
+def noted(note: Note) -> ev.Noted:
+    event = _NOTES.noted(note)
+    if isinstance(note, Changed | Busy):  # there are many of them, and most of their fields are None
+        return ev.Noted(event.name, {name: value for name, value in event.data.items() if value is not None})
+    return event
 
 
 def opening(store: Store, run_id: str) -> Opened | None:

@@ -27,13 +27,13 @@ A person can edit the list while the run is parked. matching.py then finds each 
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import Any
 
 from loopwarden.journal import Entry, Store
 from loopwarden.journal import events as ev
-from loopwarden.optimise.record import parse
+from loopwarden.optimise.record import Notes
 from loopwarden.text import counted
 from loopwarden.workspace.tasks.markdown import Task
 
@@ -45,6 +45,10 @@ class Status(StrEnum):
     BLOCKED = auto()
     FAILED = auto()
     UNCHANGED = auto()
+
+
+UNFINISHED = Status.WAITING, Status.WORKING
+SET_ASIDE = Status.BLOCKED, Status.FAILED, Status.UNCHANGED
 
 
 @dataclass(frozen=True)
@@ -112,7 +116,7 @@ class Ended:
 
 
 @dataclass(frozen=True)
-class Checked:
+class FinalCheck:
     """The verdict on the work as a whole, once no task is left to work on."""
 
     tree: str
@@ -125,29 +129,25 @@ class StartsFailing:
     """In the record of a turn itself: the list's check failed before any of its work."""
 
 
-Note = Listed | Began | Heard | Ended | Checked | StartsFailing
-_NAMES = {
-    Listed: "tasks_listed",
-    Began: "task_began",
-    Heard: "task_heard",
-    Ended: "task_ended",
-    Checked: "tasks_checked",
-    StartsFailing: "task_starts_failing",
-}
-_KINDS = {name: kind for kind, name in _NAMES.items()}
-
-
-def noted(note: Note) -> ev.Noted:
-    return ev.Noted(_NAMES[type(note)], asdict(note))
-
-
-def read(event: ev.Event) -> Note | None:
-    note: Note | None = parse(event, _KINDS, fields=_with_tasks)
-    return note
+Note = Listed | Began | Heard | Ended | FinalCheck | StartsFailing
 
 
 def _with_tasks(data: dict[str, Any]) -> dict[str, Any]:
     return data | {"tasks": [Task(**each) for each in data["tasks"]]} if "tasks" in data else data
+
+
+_NOTES = Notes[Note](
+    {
+        "tasks_listed": Listed,
+        "task_began": Began,
+        "task_heard": Heard,
+        "task_ended": Ended,
+        "tasks_checked": FinalCheck,
+        "task_starts_failing": StartsFailing,
+    },
+    fields=_with_tasks,
+)
+noted, read = _NOTES.noted, _NOTES.read
 
 
 @dataclass
@@ -161,8 +161,8 @@ class Card:
     heard: int = 0
     last: Ended | None = None
     runs: list[str] = field(default_factory=list)
-    round: int = 0
-    """How often it has used its share. Tasks with fewer go first."""
+    shares_used: int = 0
+    """Tasks with fewer go first."""
     protect: list[str] = field(default_factory=list)
 
     @property
@@ -177,7 +177,7 @@ class Board:
     cards: dict[str, Card] = field(default_factory=dict)
     """In the order of the list, after the finished tasks that it no longer has."""
     turns: int = 0
-    checked: Checked | None = None
+    checked: FinalCheck | None = None
 
     @classmethod
     def of(cls, store: Store, run_id: str) -> Board:
@@ -197,9 +197,8 @@ class Board:
         parts = [f"{counts[Status.DONE]:,} of {counted(len(self.cards), 'task')} done"]
         if asking := sum(bool(card.question) for card in self.cards.values()):
             parts[0] += f" ({asking:,} with changed tests to approve)"
-        aside = (Status.BLOCKED, Status.FAILED, Status.UNCHANGED)
-        parts += (f"{counts[status]:,} {status}" for status in aside if counts[status])
-        if left := counts[Status.WAITING] + counts[Status.WORKING]:
+        parts += (f"{counts[status]:,} {status}" for status in SET_ASIDE if counts[status])
+        if left := len(self.having(*UNFINISHED)):
             parts.append(f"{left:,} left")
         if self.checked and self.checked.problem:
             parts.append(f"but {self.checked.problem}")
@@ -218,13 +217,11 @@ class Board:
             case Ended() as note:
                 card = self.cards[note.key]
                 card.status, card.last = Status(note.status), note
-                card.round, card.protect = (
-                    card.round + bool(note.ran_out),
-                    sorted({*card.protect, *note.protect}),
-                )
+                card.shares_used += bool(note.ran_out)
+                card.protect = sorted({*card.protect, *note.protect})
                 card.runs += [] if note.run_id in card.runs else [note.run_id]  # a turn in an earlier run
                 self.checked = None if note.after else self.checked
-            case Checked() as note:
+            case FinalCheck() as note:
                 self.checked = note
 
     def _listed(self, note: Listed) -> None:

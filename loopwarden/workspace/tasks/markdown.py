@@ -6,6 +6,7 @@ indentation alone, since a person's `-[ ]` or two spaces under `1.` would not be
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import io
 import json
@@ -92,6 +93,10 @@ def boxes(data: bytes, name: str, *, warn: bool = False) -> list[Box]:
 def marked(data: bytes, lines: list[int], mark: str) -> bytes:
     """The file with this mark in the boxes of these lines. Its encoding and line ends stay."""
     encoding = json.detect_encoding(data)
+    if data.startswith(
+        (codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+    ):  # or it is written in this machine's order
+        encoding += "-be"
     parts = re.split(r"(\r\n|\r|\n)", data.decode(encoding))
     for line in lines:
         parts[2 * line] = re.sub(r"(?<!\x1b)\[.*?\]", f"[{mark}]", parts[2 * line], count=1)

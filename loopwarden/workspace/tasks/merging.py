@@ -22,7 +22,7 @@ from loopwarden.workspace.judge.harness import holds_work
 from loopwarden.workspace.record import Busy, Changed
 from loopwarden.workspace.store.merging import merge
 from loopwarden.workspace.store.writing import apply
-from loopwarden.workspace.tasks.board import Board, Card, Checked, Ended, Listed, Status, noted
+from loopwarden.workspace.tasks.board import Board, Card, Ended, FinalCheck, Listed, Status, noted
 from loopwarden.workspace.tasks.boxes import Boxes
 from loopwarden.workspace.tasks.checks import MergeChecks, check_of
 from loopwarden.workspace.tasks.matching import undone
@@ -37,7 +37,7 @@ class WorkSoFar:
 
     def __init__(self, ctx: Context, copy: Copy, board: Board, boxes: Boxes, options: Settings) -> None:
         self._ctx, self._copy, self._board, self._boxes, self._options = ctx, copy, board, boxes, options
-        self._snapshots, self._notes, self.list_path = copy.snapshots, asyncio.Lock(), boxes.path
+        self._snapshots, self._kept_lock, self.list_path = copy.snapshots, asyncio.Lock(), boxes.path
 
     @property
     def tree(self) -> str:
@@ -69,9 +69,8 @@ class WorkSoFar:
         after = await blocking(self._boxes.marked, merged, [done.key], "x")
         await self._copy.move(Changed(after, "model"))
         await blocking(self._take_packages, done.run_id)
-        if merged != done.work and (
-            output := await self._objection(card, done.work)
-        ):  # else it has been judged
+        is_judged = merged == done.work
+        if not is_judged and (output := await self._objection(card, done.work)):
             await self._copy.revert()
             why = "the check failed once its work was merged"
             advice = (
@@ -152,8 +151,8 @@ class WorkSoFar:
         if checks.withheld:
             raise Wait(Reason.WITHHELD, f"{checks.withheld}. Start a new run with that, or resume without it")
 
-    async def check(self) -> None:
-        """Judge the work as a whole. A task may have been done while other tasks' tests still failed."""
+    async def check_the_whole(self) -> None:
+        """A task may have been done while other tasks' tests still failed."""
         options, problem, output = self._options, "", ""
         checks = Checks(self._copy, options, options.max_tool_output)
         if options.until and not (checked := await checks.check(options.until)).passed:
@@ -163,7 +162,7 @@ class WorkSoFar:
             if not (found := await Confirming(self._copy, checks).holdout()).passed:
                 problem, output = "the holdout fails", found.output
             await self._copy.revert()
-        self._ctx.record(noted(Checked(self.tree, problem, output)))
+        self._ctx.record(noted(FinalCheck(self.tree, problem, output)))
 
     def end(self, note: Ended) -> None:
         self._ctx.record(noted(note))
@@ -172,23 +171,23 @@ class WorkSoFar:
         facts = {"status": note.status, "task": title, "why": note.why}
         log(logging.INFO, "task_ended", **{name: str(fact) for name, fact in facts.items() if fact})
 
-    def lend(self) -> None:
-        """In place, a turn is about to change the folder."""
+    def expect_turn_in_place(self) -> None:
+        """Put on record that it is about to change the folder."""
         if self._copy.opened.in_place:
             self._copy.note(Busy())
 
-    async def take_back(self) -> None:
-        """In place, store what a turn has done to the folder."""
+    async def store_turn_in_place(self) -> None:
+        """Store what it has done to the folder."""
         if self._copy.opened.in_place:
             self._copy.folder = self._copy.project.folder()  # the turn has used the old one's index
             await self._copy.snapshot("model")
 
-    async def notes(self) -> str:
+    async def kept_files(self) -> str:
         """The `--keep` files, as a snapshot."""
-        async with self._notes:
+        async with self._kept_lock:
             return await blocking(self._copy.folder.take_kept)
 
-    async def take_notes(self, turn: History) -> None:
+    async def take_kept_files(self, turn: History) -> None:
         """Add what a turn wrote in the `--keep` files, whatever came of it."""
         folder, theirs = self._copy.folder, turn.progress.versions.shared.kept
 
@@ -197,7 +196,7 @@ class WorkSoFar:
             apply(folder, self._snapshots.changes(ours, notes.tree))
 
         if theirs != turn.opened.kept:
-            async with self._notes:
+            async with self._kept_lock:
                 await blocking(add)
 
     def _take_packages(self, run_id: str) -> None:

@@ -14,6 +14,7 @@ from loopwarden.journal import events as ev
 from loopwarden.text import brief
 from loopwarden.workspace import record
 from loopwarden.workspace.tasks.board import (
+    SET_ASIDE,
     Began,
     Board,
     Card,
@@ -85,7 +86,7 @@ def inherited(store: Store, source: str) -> Iterator[Note]:
     for key, card in old.cards.items():
         if card.last:
             ended = replace(card.last, before="", after="", ran_out="", held_back=False, protect=card.protect)
-            if card.status in (Status.BLOCKED, Status.FAILED, Status.UNCHANGED):
+            if card.status in SET_ASIDE:
                 advice = f"An earlier try at this task was set aside as {card.status}: {ended.why}"
                 work = ended.work if card.status is Status.BLOCKED else ""  # a failure is better begun afresh
                 ended = replace(ended, status=Status.WAITING, advice=advice, work=work)

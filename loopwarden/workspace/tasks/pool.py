@@ -59,7 +59,7 @@ class Pool:
         unfinished = self._board.having(Status.WORKING)
         try:
             while True:
-                await self._pass_on()
+                await self._pass_on_guidance()
                 while len(running) < self._options.jobs and self._may_go_on(interrupts):
                     if not (card := unfinished.pop(0) if unfinished else await self._begin_next()):
                         break
@@ -91,7 +91,7 @@ class Pool:
         board = self._board
         if not (waiting := board.having(Status.WAITING)):
             return None
-        card = min(waiting, key=lambda each: (each.task.key in self._refused, each.round))
+        card = min(waiting, key=lambda each: (each.task.key in self._refused, each.shares_used))
         last = card.last
         draft = await blocking(self._work.with_work, last.start, last.work) if last and last.work else ""
         goal = "" if self._ctx.goal == list_goal(board.file) else self._ctx.goal
@@ -113,7 +113,7 @@ class Pool:
     async def _take_turn(self, card: Card) -> Result:
         turn, copy, delegate = card.turn, self._copy, self._setup.delegate
         assert turn and delegate
-        self._work.lend()
+        self._work.expect_turn_in_place()
         await self._ctx.commit()
         fixed = [*copy.opened.rules.fixed, *filter(None, [self._work.list_path]), *card.protect]
         opened = replace(
@@ -123,7 +123,7 @@ class Pool:
             until=check_of(self._options.until, card.task.check),
             holdout=None,
             found=copy.opened.found or copy.opened.tree,
-            kept=await self._work.notes(),
+            kept=await self._work.kept_files(),
             branch=None,
             part_of=self._ctx.run_id,
         )
@@ -166,9 +166,9 @@ class Pool:
     async def _settle(self, card: Card, result: Result) -> None:
         work, history = self._work, await blocking(turns.history_of, self._store, result.run_id)
         ended = await blocking(outcome, self._store, card, result, history, what_is_left(self._ctx))
-        await work.take_back()
+        await work.store_turn_in_place()
         if history:
-            await work.take_notes(history)
+            await work.take_kept_files(history)
         if ended.status is Status.DONE and card.turn and history:
             await work.add(card, ended, await blocking(written_by_worker, card.turn, history))
         else:
@@ -176,7 +176,7 @@ class Pool:
             work.end(ended)
         await self._ctx.commit()
 
-    async def _pass_on(self) -> None:
+    async def _pass_on_guidance(self) -> None:
         """What people say is for the turns under way, and for all later ones."""
         await self._ctx.listen()
         for card in self._board.having(Status.WORKING) if self._ctx.guidance else ():

@@ -25,7 +25,7 @@ from loopwarden.workspace.host import Host
 from loopwarden.workspace.job import Job
 from loopwarden.workspace.record import WorkerKind
 from loopwarden.workspace.tasks import markdown
-from loopwarden.workspace.tasks.board import Board, Card, Status, noted
+from loopwarden.workspace.tasks.board import SET_ASIDE, Board, Card, Status, noted
 from loopwarden.workspace.tasks.boxes import Boxes
 from loopwarden.workspace.tasks.checks import check_of
 from loopwarden.workspace.tasks.merging import WorkSoFar
@@ -89,7 +89,9 @@ class Scheduler:
             raise UsageError(f"{self._file} has no open task: {cause}")
         if self._job.root.is_dir():
             vet(self._job.root, options)
-            for task, line, _ in {box.task.check: box for box in boxes if box.task.check}.values():
+            for task, line, _ in {
+                box.task.check: box for box in boxes if box.is_open and box.task.check
+            }.values():
                 try:
                     vet(self._job.root, options.updated({"until": check_of(None, task.check)}))
                 except UsageError as error:
@@ -131,7 +133,7 @@ class Scheduler:
                     raise self._refused(error) from None
                 is_checked = board.checked and board.checked.tree == self._work.tree
                 if board.having(Status.DONE) and not is_checked:
-                    await self._work.check()
+                    await self._work.check_the_whole()
                 if board.checked and not board.checked.problem:
                     self._release_held_back()
                 if not board.having(Status.WAITING):
@@ -157,7 +159,7 @@ class Scheduler:
 
     async def _evaluate(self, ctx: Context) -> bool:
         board = self._board
-        if aside := board.having(Status.BLOCKED, Status.FAILED, Status.UNCHANGED):
+        if aside := board.having(*SET_ASIDE):
             why = aside[0].last.why if aside[0].last else ""
             more = f", and {len(aside) - 1:,} more" if len(aside) > 1 else ""
             raise Stop(
@@ -172,7 +174,7 @@ class Scheduler:
             ctx.record(ev.Headline(self._board.headline))
             ctx.offer(self._summary())
         if self._is_open:
-            await self._work.take_back()
+            await self._work.store_turn_in_place()
             if not self._job.copy.opened.in_place:
                 await self._job.copy.revert()
                 if not self._job.copy.opened.branch:

@@ -8,7 +8,7 @@ from statistics import median
 
 from loopwarden.budget import Unit
 from loopwarden.controller import Context
-from loopwarden.workspace.tasks.board import Board, Card, Status
+from loopwarden.workspace.tasks.board import UNFINISHED, Board, Card, Status
 
 MOST_SHARES = 10
 """With more, a long list would give each task too little to finish anything."""
@@ -29,13 +29,12 @@ def shares(ctx: Context, board: Board, card: Card, jobs: int) -> dict[str, str]:
     A share is an equal part. It is at least twice the share that the task has just used up, and twice what
     a finished task usually costs, so that money which is short still finishes some tasks.
     """
-    unfinished, found = len(board.having(Status.WAITING, Status.WORKING)), {}
+    unfinished, found = len(board.having(*UNFINISHED)), {}
     costs = [Decimal(each.last.cost) for each in board.having(Status.DONE) if each.last]
     for name, left in what_is_left(ctx).items():
         in_dollars = name == "budget" and ctx.result.budget_unit is Unit.USD
-        rivals = (
-            math.ceil(unfinished / jobs) if name == "timeout" else unfinished
-        )  # time runs for all at once
+        # Time runs for all the turns under way at once.
+        rivals = math.ceil(unfinished / jobs) if name == "timeout" else unfinished
         amounts = [left / min(rivals, max(MOST_SHARES, jobs))]
         if card.turn and card.last and card.last.ran_out == name:
             amounts.append(2 * Decimal(card.turn.share.get(name, left)))

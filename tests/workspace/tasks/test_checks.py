@@ -156,3 +156,8 @@ def test_a_task_that_changes_a_test_is_kept_and_asked_about_at_the_end(folder, a
     assert subjects(folder) == (["Two", "B"] if approved else ["Two", "B", 'Revert "Two"', "Two"])
     assert ("== 2" in git(folder, "show", "night:test_a.py")) == approved
     assert git(folder, "show", "night:TODO.md") == "- [x] Two\n- [x] B\n"
+
+
+def test_the_check_of_a_ticked_task_cannot_refuse_the_run(folder):
+    fill(folder, {"TODO.md": "- [x] old\n  check: echo (\n- [ ] new\n"})
+    assert run(folder, {"new": [write("new", 1), "Done."]}, sandbox="off").state == "complete"

@@ -118,3 +118,8 @@ def test_a_tick_changes_nothing_else(encoding, end):
     data = text.encode(encoding)
     ticked = marked(data, [box.line for box in boxes(data, "")[:2]], "x")
     assert ticked == text.replace("[ ] One", "[x] One").replace("[] Two", "[x] Two").encode(encoding)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-be", "utf-32-be"])
+def test_a_tick_keeps_the_byte_order(encoding):
+    assert marked("\ufeff- [ ] One".encode(encoding), [0], "x") == "\ufeff- [x] One".encode(encoding)
