@@ -110,7 +110,7 @@ class Driver(Engine):
             raise
         notifier = self._run.notifier
         # A child reports through its parent.
-        if notifier and not self._run.parent and notifier.is_news(result):
+        if notifier and not self._run.parent and notifier.should_tell(result):
             await offload(partial(notifier.send, result), grace=0)
         return result
 
@@ -121,7 +121,7 @@ class Driver(Engine):
             known = self._run.state.terminal or (self._run.scheduled and not self._fold.answers)
             notifier.told = None
             if known:
-                notifier.is_news(self._fold.result())
+                notifier.should_tell(self._fold.result())
         try:
             if not self._run.state.terminal:
                 await self._conclude(await self._work_until_interrupted())
@@ -287,7 +287,7 @@ class Driver(Engine):
 
     async def _give_up(self, error: BaseException, reason: Reason = Reason.STORE_FAILED) -> Result:
         """Park the run after a failure. If the store is still down, it keeps the last commit."""
-        run, stored = self._run, False
+        run = self._run
         if not run.ending:
             run.cool(Wait(reason, str(error)))
         run.accounts.abandon()
@@ -295,10 +295,13 @@ class Driver(Engine):
             self._recorder.outbox.post(run.on_error, self._run.state, error)
         with contextlib.suppress(StoreError):
             await self._recorder.commit(release=True)
-            stored = self._run.state.terminal  # the store is back, and has the whole run
         await self._recorder.outbox.flush()
         result = self._fold.result()
-        return result if stored else dataclasses.replace(result, stop_reason=reason, detail=str(error))
+        if run.state.terminal and self._recorder.all_written:  # the store has the whole run after all
+            return result
+        if run.ending:  # only in memory, so a resume has still to end it
+            result = dataclasses.replace(result, state=State.COOLDOWN, degraded=True)
+        return dataclasses.replace(result, stop_reason=reason, detail=str(error))
 
     async def _blocking(self, function: Callable[[], T]) -> T:
         store = self._recorder.store

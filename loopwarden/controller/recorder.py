@@ -101,6 +101,10 @@ class Recorder:
             log(level, event.kind, run_id=self.run_id, state=self.fold.state.value, step=step, **fields)
         return event
 
+    @property
+    def all_written(self) -> bool:
+        return not self._unwritten
+
     def hide(self, secret: str) -> None:
         """Blank one more secret from here on."""
         if secret not in self._secrets:

@@ -4,7 +4,7 @@ import sqlite3
 
 import pytest
 
-from loopwarden import Agent, State, open_store, tool
+from loopwarden import Agent, Controller, State, open_store, tool
 from loopwarden.errors import StoreError
 from loopwarden.journal.sql import sqlite
 from loopwarden.testing import ScriptedModel
@@ -57,6 +57,25 @@ def test_a_locked_store_stops_the_run_before_the_next_effect(home, monkeypatch):
     assert (result.stop_reason, ran) == ("store_failed", [])
     assert "locked" in result.detail
     assert store.run(result.run_id).result.state is State.PLANNING
+
+
+@pytest.mark.parametrize("done", [True, False], ids=["completing", "stopping"])
+def test_a_run_whose_end_could_not_be_stored_is_parked_and_a_resume_ends_it(home, done):
+    store = open_store()
+
+    def controller():
+        made = Controller(home=home, max_steps=1)
+        made.on_enter_evaluate(lambda: done)
+        return made
+
+    at_the_end = "BEFORE INSERT ON events WHEN NEW.kind = 'ended'"
+    sql(home, f"CREATE TRIGGER no_room {at_the_end} BEGIN SELECT RAISE(FAIL, 'no room'); END")
+    failed = controller().run()
+    assert (failed.stop_reason, failed.parked, failed.degraded) == ("store_failed", True, True)
+    assert not store.run(failed.run_id).result.state.terminal
+    sql(home, "DROP TRIGGER no_room")
+    ended = controller().resume(failed.run_id)
+    assert ended.stop_reason == ("completed" if done else "max_steps") and ended.state.terminal
 
 
 def test_a_damaged_file_is_named_and_left_as_it_is(home):

@@ -196,8 +196,7 @@ class Trial:
             else:
                 result = self.session(faulty=session < faults)
             self.check_edits()
-            # If the disk fills at the very last commit, the journal lacks the end, and a resume makes it.
-            if result and result["state"] == "exit" and result["stop_reason"] != "store_failed":
+            if result and result["state"] == "exit":
                 return self.check_end(result)
             if result:
                 self.seen[result["stop_reason"]] += 1
