@@ -9,7 +9,7 @@ from typing import Literal
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
-from loopwarden.errors import UsageError
+from loopwarden.errors import UsageError, problems
 from loopwarden.integrations.mcp_address import ServerAddress
 from loopwarden.masking import VARIABLE, joined, secrets_in
 from loopwarden.text import brief
@@ -42,11 +42,8 @@ def read_servers(file: Path, folder: str) -> list[ServerAddress]:
             if entry.get("disabled") is not True:
                 servers.append(_address(_Server.model_validate(entry), f"{brief(name)} in {file}", folder))
     except ValidationError as error:
-        fault = error.errors()[0]
-        where = brief(".".join(filter(None, [name, *map(str, fault["loc"])])))
-        raise UsageError(
-            f"cannot read the MCP servers in {file}: {where or 'the file'}: {fault['msg']}"
-        ) from None
+        why = brief(problems(error, "the file", [name] if name else []), 400)
+        raise UsageError(f"cannot read the MCP servers in {file}: {why}") from None
     if not servers:
         raise UsageError(f"{file} names no MCP server that is enabled")
     return servers

@@ -9,7 +9,7 @@ from datetime import timedelta
 from typing import Any, Literal, get_args
 
 from loopwarden.amounts import Amount, dollars, limit, seconds
-from loopwarden.errors import LoopwardenError, UsageError
+from loopwarden.errors import LoopwardenError, UsageError, problem
 from loopwarden.messages import ToolSpec
 from loopwarden.tools.context import ToolContext
 
@@ -102,15 +102,14 @@ class Tool:
 
         def check(arguments: Mapping[str, Any]) -> dict[str, Any]:
             if error := jsonschema.exceptions.best_match(validator.iter_errors(dict(arguments))):
-                raise invalid([(error.absolute_path, error.message)])
+                raise invalid(problem(error.absolute_path, error.message, "arguments"))
             return dict(arguments)
 
         return check
 
 
-def invalid(problems: list[tuple[Any, str]]) -> ToolError:
-    lines = [f"{'.'.join(map(str, path)) or 'arguments'}: {message[:300]}" for path, message in problems[:10]]
-    return ToolError("; ".join(lines), "invalid_arguments")
+def invalid(why: str) -> ToolError:
+    return ToolError(why, "invalid_arguments")
 
 
 def context_parameter(function: Callable[..., Any]) -> str | None:

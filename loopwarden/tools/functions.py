@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack, get_type_hints, overload
 
 from loopwarden.amounts import Amount
-from loopwarden.errors import UsageError
+from loopwarden.errors import UsageError, problems
 from loopwarden.tools.declare import Effect, Tool, context_parameter, invalid
 
 R = TypeVar("R", covariant=True)
@@ -66,11 +66,11 @@ class FunctionTool(Tool, Generic[R]):
 
         def check(arguments: Mapping[str, Any]) -> dict[str, Any]:
             if fixed := _bound(self.handler).intersection(arguments):
-                raise invalid([([name], "there is no such argument") for name in sorted(fixed)])
+                raise invalid("; ".join(f"{name}: there is no such argument" for name in sorted(fixed)))
             try:
                 checked = self._model.model_validate(arguments)
             except ValidationError as error:
-                raise invalid([(each["loc"], each["msg"]) for each in error.errors()]) from None
+                raise invalid(problems(error, "arguments")) from None
             return {names[key]: value for key, value in vars(checked).items()} | (checked.model_extra or {})
 
         return check

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError, create_model
 
 from loopwarden.controller.replaying.return_types import cached_by_type
-from loopwarden.errors import UsageError
+from loopwarden.errors import UsageError, problems
 
 # The JSON's own strings may hold fences, so they are passed over whole.
 _FENCED = re.compile(r"""```(?:json)?((?:"(?:[^"\\\n]|\\.)*+"|[^"])*?)```""")
@@ -40,10 +40,7 @@ class Output:
                 return vars(self._wrapper.model_validate_json(text))["value"]
             return self._adapter.validate_json(text)
         except ValidationError as error:
-            problems = (
-                f"{'.'.join(map(str, each['loc'])) or 'the reply'}: {each['msg']}" for each in error.errors()
-            )
-            raise ValueError("; ".join(problems)[:1000]) from None
+            raise ValueError(problems(error, "the reply")) from None
 
 
 output_for = cached_by_type(Output)

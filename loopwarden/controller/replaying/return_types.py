@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any, TypeVar, get_type_hints
 
-from loopwarden.errors import UsageError
+from loopwarden.errors import UsageError, problems
 from loopwarden.journal.codec import plain
 from loopwarden.log import log
 
@@ -30,11 +30,8 @@ def restored(data: Any, function: Callable[..., Any], *, strict: bool) -> Any:
         if not (strict and isinstance(error, ValidationError)):
             log(logging.WARNING, "result_left_as_json", function=name, error=str(error))
             return data
-        problems = (
-            f"{'.'.join(map(str, each['loc']))}: {each['msg']}".strip(": ") for each in error.errors()
-        )
         raise UsageError(
-            f"what {name} returned earlier no longer fits {error.title} ({'; '.join(problems)[:500]}); "
+            f"what {name} returned earlier no longer fits {error.title} ({problems(error, 'it')}); "
             "give each new field a default, or go back to the old type"
         ) from None
 
