@@ -133,7 +133,7 @@ class Manual(Engine):
         if (notifier := self._run.notifier) and not self._run.parent:
             if not idle:
                 notifier.told = None
-            elif notifier.is_news(result := self._fold.result()):
+            elif notifier.should_tell(result := self._fold.result()):
                 notifier.send(result)
 
 

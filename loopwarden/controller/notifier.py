@@ -51,7 +51,7 @@ class Notifier:
             else:
                 self._add(url)
 
-    def is_news(self, result: Result) -> bool:
+    def should_tell(self, result: Result) -> bool:
         """Whether a run that has parked or ended calls for a message. It says so only once."""
         told, self.told = self.told, (result.stop_reason, result.steps)
         return told != self.told and not _goes_on(result) and result.stop_reason not in _QUIET

@@ -36,7 +36,9 @@ def input_bound(
     `encrypted` gives the tokens behind each piece of encrypted reasoning that the run has seen written.
     """
     parts, image = request.parts, image_tokens(route.tariff.name)
-    reasoning = [encrypted.get(part.seal, _UNSEEN_REASONING) if part.seal else 0 for part in parts]
+    reasoning = [
+        encrypted.get(part.reasoning_id, _UNSEEN_REASONING) if part.reasoning_id else 0 for part in parts
+    ]
     sizes = [part.size + image * part.images for part in parts]
     bound = sum(request.frame.values()) + sum(sizes) + sum(reasoning)
     if last is None:

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, ClassVar, Literal
 
-from loopwarden.gateway.parts import Block, Refused, Role, call_of, digest, seal_of, unbounded
+from loopwarden.gateway.parts import Block, Refused, Role, call_of, digest, reasoning_id_of, unbounded
 from loopwarden.models.formats import anthropic, chat, embeddings, responses
 from loopwarden.models.formats.wire import Draft, ReplyFormat, dig, dumps
 from loopwarden.models.pricing.terms import is_hosted
@@ -62,9 +62,9 @@ class Dialect(ABC):
     def has_tools(self, body: Json) -> bool:
         return bool(body.get("tools"))
 
-    def seals(self, draft: Draft) -> list[str]:
-        """Those of a reply's reasoning, as `parts` will find them when it comes back."""
-        return [seal_of(each["block"]) for each in draft.echo or () if "block" in each]
+    def reasoning_ids(self, draft: Draft) -> list[str]:
+        """The ids of a reply's reasoning, as `parts` will find them when it comes back."""
+        return [reasoning_id_of(each["block"]) for each in draft.echo or () if "block" in each]
 
     def fitted(self, body: Json, cap: int) -> Json:
         """The fields to change, in a request whose output is capped at `cap` tokens."""
@@ -112,7 +112,7 @@ class Messages(Dialect):
                     case "tool_result":
                         yield self._result(body, place, block)
                     case "thinking" | "redacted_thinking":
-                        yield Block.of("assistant", place, block, seal=seal_of(block))
+                        yield Block.of("assistant", place, block, reasoning_id=reasoning_id_of(block))
                     case "tool_addition" | "tool_removal":
                         part = Block.of("system", place, block)
                         part.size += self._tool_size(body, block["tool"])
@@ -189,9 +189,9 @@ class Responses(Dialect):
         if kind == "agent_message":  # from another of Codex's agents, and encrypted like reasoning
             encrypted = [block for block in item["content"] or () if block["type"] == "encrypted_content"]
             plain = [block for block in item["content"] or () if block["type"] != "encrypted_content"]
-            return Block.of("user", place, item, plain, seal=digest(encrypted) if encrypted else "")
+            return Block.of("user", place, item, plain, reasoning_id=digest(encrypted) if encrypted else "")
         if kind == "reasoning":
-            return Block.of("assistant", place, item, seal=seal_of(item))
+            return Block.of("assistant", place, item, reasoning_id=reasoning_id_of(item))
         if kind == "item_reference":
             raise unbounded("state that the provider keeps (item_reference)", _STATE)
         if kind == "configuration_update" and _only_effort_and_text(item):
@@ -239,8 +239,8 @@ class Chat(Dialect):
             role = _ROLES[message["role"]]
             said = {name: value for name, value in message.items() if name != "tool_calls"}
             yield Block.of(role, place, said, message.get("content"))
-            for seal in _chat_seals(message):
-                yield Block.of(role, place, {}, seal=seal)
+            for reasoning_id in _chat_reasoning_ids(message):
+                yield Block.of(role, place, {}, reasoning_id=reasoning_id)
             for each in message.get("tool_calls") or ():
                 named = each.get("function") or each["custom"]
                 call = call_of(each.get("id"), named["name"], named.get("arguments", named.get("input")))
@@ -253,9 +253,9 @@ class Chat(Dialect):
     def has_tools(self, body: Json) -> bool:
         return bool(body.get("tools") or body.get("functions"))
 
-    def seals(self, draft: Draft) -> list[str]:
+    def reasoning_ids(self, draft: Draft) -> list[str]:
         echo = draft.echo or {"fields": {}, "signatures": []}
-        return _chat_seals(
+        return _chat_reasoning_ids(
             echo["fields"] | {"tool_calls": [{"extra_content": s} for s in echo["signatures"]]}
         )
 
@@ -285,13 +285,13 @@ def _only_effort_and_text(update: Json) -> bool:
     return not update.get("tools") and set(update.get("reasoning") or ()) <= {"effort"}
 
 
-def _chat_seals(message: Json) -> list[str]:
+def _chat_reasoning_ids(message: Json) -> list[str]:
     """OpenRouter's are in the message's details, and Gemini's are on its calls."""
     details = [each for each in message.get("reasoning_details") or () if isinstance(each, dict)]
     signatures = [
         dig(call, "extra_content", "google", "thought_signature") for call in message.get("tool_calls") or ()
     ]
-    return [*filter(None, map(seal_of, details)), *(digest(each) for each in signatures if each)]
+    return [*filter(None, map(reasoning_id_of, details)), *(digest(each) for each in signatures if each)]
 
 
 DIALECTS: dict[str, Dialect] = {each.name: each for each in (Messages(), Responses(), Chat(), Embeddings())}

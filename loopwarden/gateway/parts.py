@@ -49,7 +49,7 @@ class Block:
     """The most tokens that it takes, apart from its images and its encrypted reasoning."""
     text: str = ""
     images: int = 0
-    seal: str = ""
+    reasoning_id: str = ""
     """For reasoning that only the provider can read, a digest of it."""
     call: ToolCall | None = None
     answers: str = ""
@@ -98,7 +98,7 @@ def call_of(id: Any, name: Any, arguments: Any) -> ToolCall:
     return ToolCall(clean(str(id or "")), clean(str(name or "")), read)
 
 
-def seal_of(block: Json) -> str:
+def reasoning_id_of(block: Json) -> str:
     """The digest of a block of reasoning, by whichever field the provider finds its full text from."""
     names = ("encrypted_content", "signature", "data", "id")
     return next((digest(block[name]) for name in names if block.get(name)), "")

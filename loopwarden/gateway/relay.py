@@ -89,7 +89,7 @@ class Relay(ABC):
         request, state, cap = self.request, self._state, self._output_cap(route)
         # Programs make side calls in a conversation's name, and those must not displace its count.
         thread = digest(self._conversation_name, route.tariff.name, opening(request))
-        bound = input_bound(request, route, state.sealed, state.counts.get(thread))
+        bound = input_bound(request, route, state.reasoning_tokens, state.counts.get(thread))
         most, whole = cap * request.replies, WHOLE_REPLY * request.replies
         call = self._ctx.lowlevel.relayed_call(
             route.tariff, bound, most, whole=whole, key=self._key, conversation=self._conversation_name
@@ -136,7 +136,9 @@ class Relay(ABC):
     def _message(self, draft: Draft, model: str, thread: str) -> Message:
         request, calls = self.request, tuple(call_of(*call) for call in draft.calls)
         counted = Counted.of(request, draft.usage.input) if draft.usage and not request.trimmed else None
-        kept = echo(model, mark(request, draft.text, calls), request.dialect.seals(draft), thread, counted)
+        kept = echo(
+            model, mark(request, draft.text, calls), request.dialect.reasoning_ids(draft), thread, counted
+        )
         return Message("assistant", draft.text, calls, echo=kept)
 
 

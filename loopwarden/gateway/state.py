@@ -11,6 +11,7 @@ from loopwarden.journal import events as ev
 T = TypeVar("T")
 
 _ADDITION = "gateway.addition"
+_REASONING_IDS = "seals"  # as every reply on record has them
 _MOST_REMEMBERED = 8192
 _MOST_COUNTS = 256
 
@@ -20,10 +21,12 @@ def addition(after: str, text: str) -> ev.Noted:
     return ev.Noted(_ADDITION, {"after": after, "text": text})
 
 
-def echo(model: str, mark: str, seals: list[str], thread: str, counted: Counted | None) -> dict[str, Any]:
+def echo(
+    model: str, mark: str, reasoning_ids: list[str], thread: str, counted: Counted | None
+) -> dict[str, Any]:
     """A reply's private data. The program keeps the reasoning, and we keep what `apply` needs."""
     count = {"thread": thread, "counted": asdict(counted)} if counted else {}
-    return {"model": model, "mark": mark, "seals": seals} | count
+    return {"model": model, "mark": mark, _REASONING_IDS: reasoning_ids} | count
 
 
 @dataclass
@@ -33,8 +36,8 @@ class GatewayState:
     """Those that have answered."""
     added: dict[str, str] = field(default_factory=dict)
     """Nudges and people's words, by the tool result that each follows."""
-    sealed: dict[str, int] = field(default_factory=dict)
-    """The most tokens behind each piece of encrypted reasoning, by its seal: a digest of it."""
+    reasoning_tokens: dict[str, int] = field(default_factory=dict)
+    """The most tokens behind each piece of encrypted reasoning, by its id."""
     counts: dict[str, Counted] = field(default_factory=dict)
     """The latest of each thread: the requests of one conversation that share a model and an opening."""
     marks: dict[str, str] = field(default_factory=dict)
@@ -59,8 +62,8 @@ class GatewayState:
             self.models.append(echo["model"])
         remember(self.marks, echo["mark"], event.conversation)
         reasoning = event.usage.reasoning or event.usage.output if event.usage else event.output_cap
-        for seal in echo["seals"]:
-            remember(self.sealed, seal, reasoning)
+        for reasoning_id in echo[_REASONING_IDS]:
+            remember(self.reasoning_tokens, reasoning_id, reasoning)
         if "counted" in echo:
             remember(self.counts, echo["thread"], Counted(**echo["counted"]), _MOST_COUNTS)
 

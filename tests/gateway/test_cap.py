@@ -208,7 +208,7 @@ def test_a_rewritten_history_is_held_by_its_bytes_again():
     assert held_input(run)[1] >= server.requests[1].input_tokens > 20_000
 
 
-def test_sealed_reasoning_is_held_at_the_tokens_that_were_billed_for_it():
+def test_encrypted_reasoning_is_held_at_the_tokens_that_were_billed_for_it():
     sealed = {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "short"}
     usage = {"input_tokens": 9, "output_tokens": 9000, "output_tokens_details": {"reasoning_tokens": 8990}}
     said = {"role": "assistant", "content": "Yes"}

@@ -152,7 +152,7 @@ def test_what_a_person_says_follows_the_next_tool_result_and_stays_there(format,
     assert [added(seen) for seen in server.requests] == [[], words, words]
 
 
-def test_a_sealed_message_from_another_agent_is_relayed_and_held_at_an_allowance():
+def test_an_encrypted_message_from_another_agent_is_relayed_and_held_at_an_allowance():
     content = [
         {"type": "input_text", "text": "A task"},
         {"type": "encrypted_content", "encrypted_content": "gA"},

@@ -11,6 +11,7 @@ from loopwarden import Agent, Controller, open_store
 from loopwarden.budget import Spend
 from loopwarden.controller import recorder
 from loopwarden.errors import LeaseLost, RunBusy, StoreError, UnknownRun, UsageError
+from loopwarden.gateway.state import GatewayState
 from loopwarden.journal import Entry, Policy, Question, Reason, Store, writer
 from loopwarden.journal import events as ev
 from loopwarden.journal.leases import Lease
@@ -358,6 +359,19 @@ def test_a_migration_is_all_or_nothing_and_keeps_the_runs(store, monkeypatch):
         Store(store.db)
     monkeypatch.setattr(database, "MIGRATIONS", (*released, (step,)))
     assert Store(store.db).db.read("SELECT goal, extra FROM runs") == [("old", None)]
+
+
+def test_the_gateways_state_in_a_snapshot_of_format_2_is_read_whole(place, monkeypatch):
+    stored = r'{"requests":2,"added":{"a":"He said \"sealed\": no"},"sealed":{"b":700}}'
+    with monkeypatch.context() as released:
+        released.setattr(database, "MIGRATIONS", database.MIGRATIONS[:2])
+        released.setattr(database, "FORMAT", 2)
+        db = open_store(place).db
+        db.write(lambda tx: tx.execute("INSERT INTO snapshots VALUES ('run', 'gateway', 1, ?)", (stored,)))
+    store, state = Store(db), GatewayState()
+    Driver(store)
+    store.replay("run", {"gateway": state})
+    assert state == GatewayState(2, added={"a": 'He said "sealed": no'}, reasoning_tokens={"b": 700})
 
 
 def test_a_newer_format_is_refused_on_opening_and_by_a_process_that_had_it_open(store):

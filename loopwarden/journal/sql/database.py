@@ -97,7 +97,11 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         "ALTER TABLE budgets ADD COLUMN left_uncertain TEXT",
     ),
     # Again with more kinds of event, and more fields.
-    ("ALTER TABLE runs ADD COLUMN money_with TEXT",),  # see remainders.py
+    (
+        "ALTER TABLE runs ADD COLUMN money_with TEXT",  # see remainders.py
+        """UPDATE snapshots SET data = replace(data, '"sealed":', '"reasoning_tokens":')
+            WHERE fold = 'gateway'""",
+    ),
 )
 FORMAT = len(MIGRATIONS)
 
