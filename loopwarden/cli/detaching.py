@@ -16,7 +16,7 @@ from loopwarden.cli.output import note, report, say, say_json
 from loopwarden.errors import UnknownRun, UsageError
 from loopwarden.journal import IN_MEMORY, RunInfo, Store, open_store
 from loopwarden.journal.names import new_run_id
-from loopwarden.report.summary import home_flag
+from loopwarden.summary import home_flag
 
 _UNDER_WAY = "detached pid="
 _FIRST_REPLY_SECONDS = 10

@@ -13,7 +13,7 @@ import loopwarden
 from loopwarden.cli.options import HomeDir, RunOrLatest
 from loopwarden.cli.output import note, report, say
 from loopwarden.cli.records import or_latest, step_lines
-from loopwarden.report.summary import home_flag, totals
+from loopwarden.summary import home_flag, totals
 from loopwarden.text import brief
 
 if TYPE_CHECKING:

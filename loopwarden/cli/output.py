@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from loopwarden.report.summary import next_commands, outcome, totals
+from loopwarden.summary import next_commands, outcome, totals
 from loopwarden.text import printable
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ import structlog
 
 from loopwarden.controller import Controller
 from loopwarden.log import logger
-from loopwarden.report.summary import totals, uncounted
+from loopwarden.summary import totals, uncounted
 from loopwarden.text import brief
 
 # The closing line, or a line logged beside them, says what these would.

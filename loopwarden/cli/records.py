@@ -15,7 +15,7 @@ from loopwarden.amounts import seconds, show_dollars
 from loopwarden.cli.options import HomeDir, Json, RunId, RunOrLatest
 from loopwarden.cli.output import note, say, say_json, say_table
 from loopwarden.errors import UsageError
-from loopwarden.report.summary import next_commands, totals
+from loopwarden.summary import next_commands, totals
 from loopwarden.text import brief, counted
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ import typer
 import loopwarden
 from loopwarden.cli.options import HomeDir, Json, RunId
 from loopwarden.cli.output import note, say_json
-from loopwarden.report.summary import next_commands
+from loopwarden.summary import next_commands
 
 if TYPE_CHECKING:
     from loopwarden.journal import Result, RunInfo, Store

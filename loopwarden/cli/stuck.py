@@ -10,7 +10,7 @@ import typer
 from loopwarden.amounts import show_dollars
 from loopwarden.cli.options import Json
 from loopwarden.cli.output import say, say_json
-from loopwarden.report.summary import totals
+from loopwarden.summary import totals
 
 if TYPE_CHECKING:
     from loopwarden.journal import Result

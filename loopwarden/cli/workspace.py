@@ -15,7 +15,7 @@ import loopwarden
 from loopwarden.cli.options import HomeDir, RunId, RunOrLatest
 from loopwarden.cli.output import note, say
 from loopwarden.cli.records import or_latest
-from loopwarden.report.summary import home_flag
+from loopwarden.summary import home_flag
 
 
 def report(

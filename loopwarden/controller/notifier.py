@@ -21,7 +21,7 @@ from loopwarden.journal import Reason, Result
 from loopwarden.journal.spec import RunSpec
 from loopwarden.log import log
 from loopwarden.masking import MASK, scheme_only, with_variables
-from loopwarden.report.summary import home_flag, next_commands, outcome, totals
+from loopwarden.summary import home_flag, next_commands, outcome, totals
 from loopwarden.text import brief
 
 LONG_WAIT = 120.0

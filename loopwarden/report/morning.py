@@ -14,7 +14,7 @@ from loopwarden.journal import events as ev
 from loopwarden.journal.spec import RunSpec
 from loopwarden.report import attempts, tasks
 from loopwarden.report.markdown import block, inline, more, table
-from loopwarden.report.summary import home_flag, next_commands, uncounted
+from loopwarden.summary import home_flag, next_commands, uncounted
 from loopwarden.workspace.store.git import WorkspaceError
 from loopwarden.workspace.tasks.board import Board
 from loopwarden.workspace.versions.history import History

@@ -13,8 +13,8 @@ from loopwarden.fsm import TABLE
 from loopwarden.journal import Question, Reason, RunInfo, RunSpec, Store, listing
 from loopwarden.journal.codec import plain
 from loopwarden.models import demo
-from loopwarden.report.summary import cause, only_in_code
 from loopwarden.report.timeline import Timeline
+from loopwarden.summary import cause, only_in_code
 from loopwarden.workspace import list_tasks
 from loopwarden.workspace.versions.history import History
 

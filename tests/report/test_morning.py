@@ -4,7 +4,7 @@ from markdown_it import MarkdownIt
 from loopwarden import Agent, Controller, open_store, tool
 from loopwarden.journal.events import Noted
 from loopwarden.outside import CodingAgent
-from loopwarden.report.summary import totals
+from loopwarden.summary import totals
 from loopwarden.testing import ScriptedModel
 from loopwarden.workspace import Workspace, diff, report
 from tests.support.processes import cli

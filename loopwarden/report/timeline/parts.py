@@ -15,9 +15,9 @@ from loopwarden.fsm import State
 from loopwarden.journal import events as ev
 from loopwarden.journal.codec import plain
 from loopwarden.optimise.wording import rounded, show_best_then, show_measured
-from loopwarden.report.summary import cause
 from loopwarden.report.timeline.rows import gain, summary
 from loopwarden.report.timeline.steps import ChildUse, HoldUse, Item, ModelUse, StoredStep, ToolUse
+from loopwarden.summary import cause
 from loopwarden.text import brief, counted
 from loopwarden.workspace.judge.outcomes import check, tests
 from loopwarden.workspace.record import Attempt

@@ -16,8 +16,8 @@ from loopwarden.journal.codec import plain
 from loopwarden.journal.state import RunState
 from loopwarden.journal.store import RUN_FOLD
 from loopwarden.optimise.wording import rounded, show_gain
-from loopwarden.report.summary import cause
 from loopwarden.report.timeline.steps import Assembler, ChildUse, Item, ModelUse, StoredStep, ToolUse
+from loopwarden.summary import cause
 from loopwarden.text import brief, counted
 from loopwarden.workspace.record import Attempt
 
