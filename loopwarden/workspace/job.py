@@ -236,7 +236,7 @@ class Job:
         self._in_place = opened.in_place if opened else self._worker.in_place or self.options.sandbox == "off"
         vetting.check_folder(self.root, self._home)
         if not self._cancelling:
-            self._sandboxed = vetting.check_commands(self.root, self._home, self.options, self._kind, opened)
+            self._sandboxed = vetting.check_commands(self.root, self.options, self._kind, opened)
             if not opened:
                 vetting.check_repository(self.root, self.options, in_place=self._in_place)
             if self._kind != "agent":  # an agent's are in its system text, which is already made

@@ -45,9 +45,7 @@ def check_repository(root: Path, options: Settings, *, in_place: bool) -> None:
         check_branch(repository, options.branch)
 
 
-def check_commands(
-    root: Path, home: Path, options: Settings, worker: WorkerKind, opened: Opened | None
-) -> bool:
+def check_commands(root: Path, options: Settings, worker: WorkerKind, opened: Opened | None) -> bool:
     """Returns whether the job has commands that run in the sandbox."""
     if not (options.shell or options.until or options.score or worker != "agent"):
         return False
@@ -65,7 +63,4 @@ def check_commands(
     log(
         logging.WARNING, "no_sandbox", note=f"commands and the model's code run with your rights, since {why}"
     )
-    if home.is_relative_to(root):
-        note = "a command such as `git clean -x` would delete the journal; give a --home outside it"
-        log(logging.WARNING, "home_in_workspace", note=note)
     return False

@@ -133,8 +133,3 @@ def test_programs_planted_on_the_path_are_not_the_ones_that_we_run(folder, tmp_p
 def test_the_command_imports_no_module_from_the_folder_that_it_is_run_in(folder):
     fill(folder, {"pathspec.py": "raise SystemExit(99)"})
     assert cli("report", "absent", cwd=folder).returncode == 2
-
-
-def test_without_a_sandbox_a_home_within_reach_of_git_clean_is_warned_of(folder, caplog):
-    run(folder, ["done"], {"home": folder / ".loopwarden"}, shell=True, sandbox="off")
-    assert "would delete the journal" in caplog.text

@@ -21,6 +21,7 @@ from loopwarden.workspace.blocking import blocking
 from loopwarden.workspace.copies.copy import Copy
 from loopwarden.workspace.copies.head_start import make_own_folder
 from loopwarden.workspace.copies.outer import private_around
+from loopwarden.workspace.copies.shield import Shield
 from loopwarden.workspace.copies.spares import Spares
 from loopwarden.workspace.progress import Stage
 from loopwarden.workspace.record import Changed, Delivered, Undone
@@ -54,6 +55,8 @@ class InPlace(Copy):
         text = "The run worked in the folder itself."
         if self.progress.has_undone:
             text += " The report names the changes that it undid, in case any were yours."
+        if not self.opened.part_of:  # else its list goes on
+            await blocking(Shield(self.snapshots, self.own).take_down)
         damage = await blocking(self._spares.settle)
         if damage.saved:
             text += f" Ignored files were changed or removed: {listed(damage.saved)}."
@@ -103,9 +106,7 @@ class InPlace(Copy):
         self.exclude(self._outputs)
         if not self._terms.cancelling:
             make_own_folder(self.own)
-            for folder in (self.own, self.snapshots.path):
-                if folder.is_relative_to(self.project.root):  # `git clean` passes over a repository
-                    (folder / ".git").write_text(f"gitdir: {self.snapshots.path}\n")
+            Shield(self.snapshots, self.own).put_up()
             view = self._view() if self._terms.sandboxed else None
             self.commands = Commands(self.project.root, self._terms.options, view, self.opened.path)
 

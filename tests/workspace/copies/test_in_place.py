@@ -9,7 +9,19 @@ from loopwarden import Controller, open_store
 from loopwarden.workspace import Workspace, prune_snapshots, report, restore
 from tests.support.processes import cli, finish, start, until
 from tests.support.provider import Provider
-from tests.workspace.jobs import contents, fill, git, meanwhile, repository, run, shell, sleeper, tries, write
+from tests.workspace.jobs import (
+    contents,
+    fill,
+    git,
+    meanwhile,
+    repository,
+    results,
+    run,
+    shell,
+    sleeper,
+    tries,
+    write,
+)
 from tests.workspace.machine import kill_tree
 
 
@@ -91,3 +103,14 @@ def test_a_callbacks_commands_see_no_secret_and_can_plant_none(folder, home, bub
 def test_an_agents_own_evaluator_sees_the_work_in_the_folder(folder):
     settings = {"evaluate": lambda answer: (folder / "a").exists()}
     assert not run(folder, [write("a", ""), "Done."], settings).degraded
+
+
+@pytest.mark.parametrize("name", [".loopwarden", "app/[my] runs"])
+def test_git_clean_leaves_a_journal_in_the_folder_and_the_repository_ends_as_it_was(folder, name):
+    repository(folder, {"app/a": "old"})
+    before, home = (folder / ".git/info/exclude").read_text(), folder / name
+    script = [shell("git status -s; git add -A; git clean -qfdx"), "Done."]
+    run(home.parent, script, {"home": home}, shell=True, sandbox="off")
+    assert cli("show", "job", "--home", home).returncode == 0
+    assert results(home) == ["ok, with no output"]
+    assert (git(folder, "status", "-s"), (folder / ".git/info/exclude").read_text()) == ("", before)
