@@ -106,7 +106,9 @@ class Exchange:
             if "event-stream" in response.headers.get("content-type", "").lower():
                 reply = await self._fold(body)
             else:
-                reply = self._checked(faults.parse(b"".join([chunk async for chunk in body])))
+                data = b"".join([chunk async for chunk in body])
+                with _well_formed():
+                    reply = self._checked(faults.parse(data))
         with _well_formed():
             draft = self.format.read(reply, self.profile)
             draft.text, draft.echo = clean(draft.text), clean(draft.echo)
@@ -126,9 +128,10 @@ class Exchange:
                     text, thought = stream.feed(self._checked(json.loads(data.decode(errors="replace"))))
                 if text and self.on_text:
                     self.on_text(encodable(text))
-                shown.append(text)
-                if not self.tap and (in_text.feed(text) or in_thought.feed(thought)):
-                    raise _Looping("".join(shown))
+                if not self.tap:
+                    shown.append(text)
+                    if in_text.feed(text) or in_thought.feed(thought):
+                        raise _Looping("".join(shown))
                 if stream.ended:
                     break
         # Reading to the end frees the connection for the next call, but the reply does not depend on it.
@@ -146,11 +149,10 @@ class Exchange:
         """A whole reply or one event, unless it reports an error."""
         if not isinstance(body, dict):
             raise ReportedError(body if isinstance(body, list) else f"it is not a JSON object: {body}")
-        with _well_formed():
-            if not self._has_output and self.format.has_output(body):
-                self._has_output = True
-                if self.on_output:
-                    self.on_output()
+        if not self._has_output and self.format.has_output(body):
+            self._has_output = True
+            if self.on_output:
+                self.on_output()
         if body.get("error") or "error" in (body.get("type"), body.get("object")):
             raise ReportedError(body)
         return body
