@@ -19,6 +19,7 @@ VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 SHORTEST_KEY = 12  # a placeholder key such as "none" would blank ordinary words
 _SECRET_NAME = r"[\w-]*(?:key|token|secret|passw|auth|credential|cookie)[\w-]*"
+_SECRET_VARIABLE = re.compile("(KEY|TOKEN|SECRET|PASSWORD)$")
 # In each pattern, the one group is the secret.
 _IN_URL = [
     re.compile(r"://([^/?#]+)@"),
@@ -59,7 +60,7 @@ def blanked(value: T, secrets: Sequence[str], mask: str = "[API key]", inside: t
 
 
 def masked(line: str) -> str:
-    """`line` with no credentials, query values, or values of names such as TOKEN or --api-key."""
+    """`line` with no credentials, query values, or values of flags and variables such as TOKEN."""
     return _split(line)[0]
 
 
@@ -95,9 +96,12 @@ def _split(line: str) -> tuple[str, list[str]]:
         parts = shlex.split(line)
     except ValueError:
         return MASK, [line]
+    # The shell may have put a variable's value anywhere in the line. A key's path is no secret.
+    values = keys_in(filter(_SECRET_VARIABLE.search, os.environ))
+    expanded = [re.compile(f"({re.escape(value)})") for value in values if not os.path.exists(value)]
     for at, previous in enumerate(["", *parts[:-1]][: len(parts)]):
         after_flag = re.fullmatch(f"-{_SECRET_NAME}", previous, re.IGNORECASE) and parts[at][:1] != "-"
         usual = _NAMED + _IN_URL if "://" in parts[at] else _NAMED
-        for pattern in _WHOLE if after_flag else usual:
+        for pattern in _WHOLE if after_flag else usual + expanded:
             parts[at] = pattern.sub(hide, parts[at])
     return joined(parts) if found else line, found

@@ -122,9 +122,12 @@ def test_a_server_that_cannot_be_used_is_named_before_any_model_call():
         "'Authorization=Bearer s3cret' https://host/mcp",
         "server --api-key s3cret",
         "server postgres://me:s3cret@db/x",
+        "server s3cret0123456789abcdefgh",
+        "server -ps3cret0123456789abcdefgh",
     ],
 )
-def test_a_literal_secret_is_not_stored_and_a_named_one_is_kept(line):
+def test_a_literal_secret_is_not_stored_and_a_named_one_is_kept(line, monkeypatch):
+    monkeypatch.setenv("DESK_PASSWORD", "s3cret0123456789abcdefgh")
     assert "s3cret" not in str(Settings(mcp=line).to_dict()) + MCP(line).need
     named = line.replace("s3cret0123456789abcdefgh", "${S}").replace("s3cret", "${S}")
     assert Settings(mcp=named).to_dict() == {"mcp": [named]}
