@@ -88,7 +88,7 @@ class Conversations:
             name = digest(named)[:8]
         elif reply := _last_reply(request.parts):
             text, calls = "".join(part.text for part in reply), [part.call for part in reply if part.call]
-            name = self._state.marks.get(mark(request, text, calls)) or opening(request)[:8]
+            name = self._state.marks.get(reply_mark(request, text, calls)) or opening(request)[:8]
         else:  # a new one, unless it asks again after a first reply that broke off
             broken = (each for each in self._followed.values() if each.unanswered and not each.named)
             name = next((each.name for each in broken if each.opening == opening(request)), digest(key)[:8])
@@ -104,7 +104,9 @@ class Conversations:
         results = list(_results(request.parts))
         latest = [each for each in results if each.turn == results[-1].turn]
         # A sub-agent may begin with a copy of its parent's history, whose results are the parent's.
-        owner = self._state.marks.get(mark(request, "", [each.call for each in latest])) if latest else None
+        owner = (
+            self._state.marks.get(reply_mark(request, "", [each.call for each in latest])) if latest else None
+        )
         own = latest if owner in (None, conversation.name) else []
         keyed = {digest(conversation.name, each.name): each for each in own}
         new = {key: each for key, each in keyed.items() if key not in self._state.results}
@@ -157,7 +159,7 @@ def opening(request: ProgramRequest) -> str:
     return digest(next((part.text for part in request.parts if part.role == "user"), ""))
 
 
-def mark(request: ProgramRequest, text: str, calls: Sequence[ToolCall]) -> str:
+def reply_mark(request: ProgramRequest, text: str, calls: Sequence[ToolCall]) -> str:
     """What a reply is known by, when it comes back in a later request."""
     return digest(sorted(map(_identity, calls))) if calls else digest(opening(request), text.strip())
 

@@ -21,7 +21,7 @@ from loopwarden.journal import Reason
 from loopwarden.journal import events as ev
 from loopwarden.models import CallFailed
 
-_MOST_RETURNS = 20  # requests in a row from stopped conversations, after which the program itself is stuck
+_MOST_AFTER_STOP = 20  # requests in a row from stopped conversations, after which the program itself is stuck
 
 
 class Dispatcher:
@@ -31,7 +31,7 @@ class Dispatcher:
         self.requests = 0
         self.cuts: Counter[str] = Counter()
         self.stopped: dict[str, ProgramConversation] = {}
-        self._returns = 0
+        self._requests_after_stop = 0
         self._main = ""
         self._tools_offered = False
         self._cut: Quote | None = None
@@ -135,7 +135,7 @@ class Dispatcher:
             reply = await relay.run()
             self.replies, self.refusal, self._cut = self.replies + 1, "", relay.cut
             relay.conversation.replies += 1
-            self._returns, self._shared.notified = 0, False
+            self._requests_after_stop, self._shared.notified = 0, False
             self.cuts.update(filter(None, [relay.cut_by]))
             if reply.message.text and self._in_main(relay):
                 self.text = reply.message.text
@@ -163,10 +163,10 @@ class Dispatcher:
             outlet.refuse(502, self.refusal)
         elif isinstance(error, Looped):
             conversation = error.conversation
-            self._returns += conversation.name in self.stopped
+            self._requests_after_stop += conversation.name in self.stopped
             self.stopped[conversation.name] = conversation
             outlet.refuse(error.status, str(error))
-            if self._returns >= _MOST_RETURNS and not self._relays:
+            if self._requests_after_stop >= _MOST_AFTER_STOP and not self._relays:
                 self._end(Stop(Reason.STUCK, conversation.stopped))
         elif isinstance(error, UsageError):
             self.refused(str(error))

@@ -41,14 +41,16 @@ class Endpoint(NamedTuple):
     def of(cls, method: str, path: str, headers: Mapping[str, str]) -> Endpoint | None:
         if not (found := method in _PATHS and _PATHS[method].fullmatch(path)) or is_gemini(path, headers):
             return None
-        return cls(found[1], found[2], _CALLS.get(found[2]) or _COUNTS.get(found[2]) or likely(headers))
+        return cls(
+            found[1], found[2], _CALLS.get(found[2]) or _COUNTS.get(found[2]) or likely_dialect(headers)
+        )
 
     @property
     def is_free(self) -> bool:
         return self.path not in _CALLS
 
 
-def likely(headers: Mapping[str, str]) -> Dialect:
+def likely_dialect(headers: Mapping[str, str]) -> Dialect:
     """The format of a request whose path does not tell."""
     return DIALECTS["messages" if "anthropic-version" in headers else "chat"]
 

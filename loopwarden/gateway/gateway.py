@@ -79,10 +79,7 @@ class Gateway:
         key = f"sk-loopwarden-{secrets.token_hex(16)}"
         # A program that the user has given a real key sends that one in place of ours.
         keys = [key, *keys_in(name for name in self._settings.env if name in KEY_VARIABLES)]
-        async with contextlib.AsyncExitStack() as stack:
-            for connections in self._upstreams.connections.values():
-                await stack.enter_async_context(connections.open())
-            address = await stack.enter_async_context(listening(dispatcher, keys, port, socket))
+        async with self._upstreams.pools.open(), listening(dispatcher, keys, port, socket) as address:
             cancelled = False
             try:
                 yield Serving(dispatcher, key, address)

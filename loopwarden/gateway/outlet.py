@@ -42,7 +42,7 @@ class Outlet:
         self.head: asyncio.Future[Head] = asyncio.get_running_loop().create_future()
         self.dialect = dialect
         self._unsent: list[bytes] = []
-        self._news = asyncio.Event()
+        self._more_to_send = asyncio.Event()
         self._hung_up = self.ended = False
         self.expect((), wants_usage=True)
 
@@ -53,7 +53,7 @@ class Outlet:
     def expect(self, secrets: Iterable[str], *, wants_usage: bool) -> None:
         """An attempt begins. The program must not see `secrets`, nor usage that only we asked for."""
         self._secrets = [secret.encode() for secret in secrets if len(secret) >= SHORTEST_KEY]
-        self._wants_usage, self._kept, self._streams = wants_usage, bytearray(), False
+        self._wants_usage, self._held_back, self._streams = wants_usage, bytearray(), False
         self._response: httpx.Response | None = None
 
     def tap(self, response: httpx.Response, chunk: bytes) -> None:
@@ -63,8 +63,8 @@ class Outlet:
             self._streams = (
                 response.is_success and "event-stream" in response.headers.get("content-type", "").lower()
             )
-        seen = max(0, len(self._kept) - 2)
-        self._kept += chunk
+        seen = max(0, len(self._held_back) - 2)
+        self._held_back += chunk
         if self.begun:
             self.flow(seen)
         elif time.monotonic() - self._since > _LONGEST_PRELUDE:  # the program needs to see a sign of life
@@ -73,18 +73,18 @@ class Outlet:
     def flow(self, seen: int = 0) -> None:
         """Send what there is of a stream. Its first `seen` bytes are known to hold no whole event."""
         # Only whole events go out, so that one of ours can follow if the stream breaks off.
-        if self._response and self._streams and (whole := _WHOLE_EVENTS.match(self._kept, seen)):
+        if self._response and self._streams and (whole := _WHOLE_EVENTS.match(self._held_back, seen)):
             if not self.begun:
                 self.head.set_result(Head(self._response.status_code, headers_of(self._response), None))
             # The last event waits for the settlement, so that the next request finds this reply on record.
-            if _LAST_EVENT.search(self._kept):
+            if _LAST_EVENT.search(self._held_back):
                 self._streams = False
             else:
                 self._send(self._take(whole.end()))
 
     def pass_on(self, if_empty: str = "") -> None:
         """The provider's response is the program's, whether it is a reply or an error."""
-        rest = self._take(len(self._kept))
+        rest = self._take(len(self._held_back))
         if self.begun:
             self._send(rest)
         elif response := self._response:
@@ -111,14 +111,14 @@ class Outlet:
 
     async def events(self) -> AsyncIterator[bytes]:
         while self._unsent or not self.ended:
-            await self._news.wait()
-            self._news.clear()
+            await self._more_to_send.wait()
+            self._more_to_send.clear()
             data, self._unsent = b"".join(self._unsent), []  # those that came together leave together
             yield data
 
     def _take(self, size: int) -> bytes:
-        data = bytes(self._kept[:size])
-        del self._kept[:size]
+        data = bytes(self._held_back[:size])
+        del self._held_back[:size]
         return self._blanked(data)
 
     def _blanked(self, data: bytes) -> bytes:
@@ -131,11 +131,11 @@ class Outlet:
             data = _USAGE_ALONE.sub(b"", data)
         if data and not (self._hung_up or self.ended):
             self._unsent.append(data)
-            self._news.set()
+            self._more_to_send.set()
 
     def _end(self) -> None:
         self.ended = True
-        self._news.set()
+        self._more_to_send.set()
 
 
 def refusal(dialect: Dialect, status: int, cause: str, code: str = "") -> Head:

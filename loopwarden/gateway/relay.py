@@ -12,7 +12,7 @@ from loopwarden.controller.calling.model_call import WHOLE_REPLY, ModelCall
 from loopwarden.controller.context import Context
 from loopwarden.controller.interrupts import Stop, Wait
 from loopwarden.gateway.bounds import Counted, input_bound
-from loopwarden.gateway.conversations import mark, opening
+from loopwarden.gateway.conversations import opening, reply_mark
 from loopwarden.gateway.outlet import Outlet
 from loopwarden.gateway.parts import call_of, digest
 from loopwarden.gateway.request import ProgramRequest
@@ -137,7 +137,11 @@ class Relay(ABC):
         request, calls = self.request, tuple(call_of(*call) for call in draft.calls)
         counted = Counted.of(request, draft.usage.input) if draft.usage and not request.trimmed else None
         kept = echo(
-            model, mark(request, draft.text, calls), request.dialect.reasoning_ids(draft), thread, counted
+            model,
+            reply_mark(request, draft.text, calls),
+            request.dialect.reasoning_ids(draft),
+            thread,
+            counted,
         )
         return Message("assistant", draft.text, calls, echo=kept)
 

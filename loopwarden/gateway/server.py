@@ -19,7 +19,7 @@ from starlette.types import Receive, Scope, Send
 from loopwarden.errors import UsageError
 from loopwarden.gateway.clouds import why_closed
 from loopwarden.gateway.dispatcher import Dispatcher
-from loopwarden.gateway.endpoints import NO_GEMINI, Endpoint, is_gemini, likely, not_served
+from loopwarden.gateway.endpoints import NO_GEMINI, Endpoint, is_gemini, likely_dialect, not_served
 from loopwarden.gateway.outlet import Outlet
 from loopwarden.gateway.parts import Refused
 
@@ -58,7 +58,7 @@ class Application:
     async def _take(self, request: Request) -> Outlet:
         method, path, headers = request.method, request.scope["path"], dict(request.headers)
         endpoint = Endpoint.of(method, path, headers)
-        outlet = Outlet(endpoint.dialect if endpoint else likely(headers))
+        outlet = Outlet(endpoint.dialect if endpoint else likely_dialect(headers))
         if not self._has_key(request):
             why = NO_GEMINI if is_gemini(path, headers) else "this is not the key that the program was given"
             outlet.refuse(401, why)

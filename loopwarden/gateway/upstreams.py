@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from urllib.parse import parse_qsl, urlencode
@@ -14,7 +15,7 @@ from loopwarden.gateway.parts import Refused
 from loopwarden.gateway.request import ProgramRequest
 from loopwarden.headers import read_headers, secrets_among
 from loopwarden.models import Price
-from loopwarden.models.formats.request_body import upstreams
+from loopwarden.models.formats.request_body import upstream_limits
 from loopwarden.models.http import find_key
 from loopwarden.models.network.address import Address
 from loopwarden.models.network.connections import Connections
@@ -48,6 +49,22 @@ class Route:
         return [self.key, *secrets_among(self.headers)]
 
 
+class ConnectionPools:
+    """One for local servers, for which no proxy is used, and one for the rest."""
+
+    def __init__(self) -> None:
+        self._local, self._remote = Connections(None, proxied=False), Connections(None, proxied=True)
+
+    def to(self, address: Address) -> Connections:
+        return self._local if address.local else self._remote
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[None]:
+        """Keeps connections alive from one call to the next."""
+        async with self._local.open(), self._remote.open():
+            yield
+
+
 class Upstreams:
     """A model that the settings name gets every request. With none, a request goes to its format's maker."""
 
@@ -57,7 +74,7 @@ class Upstreams:
         self._price = Price(*settings.price) if settings.price else None
         self._headers = settings.header
         self._fallbacks = [split(name) for name in settings.fallback]
-        self.connections = server_connections()
+        self.pools = ConnectionPools()
         self._route = lru_cache(maxsize=256)(self._make_route)
 
     def check(self, formats: Iterable[str]) -> list[Route]:
@@ -98,6 +115,7 @@ class Upstreams:
         return replace(route, url=f"{base.removesuffix(dialect.format.PATH)}{path}?{query}".removesuffix("?"))
 
     def _make_route(self, provider: str, model: str, format: str, terms: Terms, first: bool) -> Route:
+        """`first` is false for a fallback. The settings' address, headers and price are for one provider."""
         ours = provider == (self._named[0] if self._named else MAKERS[format])
         given = self._address if ours else None
         if not given and PROFILES[provider].base_url is None:
@@ -109,8 +127,8 @@ class Upstreams:
                 f"the program speaks the {format.title()} format, which {provider}:{model} does not take, "
                 "and the gateway does not translate; name another --model"
             )
-        apart = PROFILES[provider].messages_url if format == "messages" else ""
-        address = given or Address.parse(apart or PROFILES[provider].base_url or "")
+        messages_url = PROFILES[provider].messages_url if format == "messages" else ""
+        address = given or Address.parse(messages_url or PROFILES[provider].base_url or "")
         if first and not (given or self._named):
             _check_usual_address(provider, address)
         profile = _profile(provider, model, address, format)
@@ -122,13 +140,8 @@ class Upstreams:
         listed = Tariff(provider, model, None, address)
         meant = first and (self._named or given) and format != "embeddings"
         price = self._price if ours and (meant or listed.assumed_free or listed.rates(0) is None) else None
-        route = make_route(provider, model, format, address, terms, price, self.connections)
+        route = make_route(provider, model, format, address, terms, price, self.pools)
         return replace(route, key=key, headers=read_headers(self._headers if ours else ()))
-
-
-def server_connections() -> dict[bool, Connections]:
-    """By whether the server is local, since no proxy is used for one that is."""
-    return {local: Connections(None, proxied=not local) for local in (True, False)}
 
 
 def make_route(
@@ -138,22 +151,18 @@ def make_route(
     address: Address,
     terms: Terms,
     price: Price | None,
-    connections: Mapping[bool, Connections],
+    pools: ConnectionPools,
 ) -> Route:
     """It has no key yet."""
-    profile, tariff = (
-        _profile(provider, model, address, format),
-        Tariff(provider, model, price, address, terms),
-    )
+    profile = _profile(provider, model, address, format)
+    tariff = Tariff(provider, model, price, address, terms)
     fields: Json = {"model": model}
     if address.at_openai and format != "embeddings":
         # Left unsaid, the tier is the project's setting, which may cost double.
         fields["service_tier"] = dict(terms.tiers).get("service_tier", "default")
     if profile.routes:
-        fields["provider"] = upstreams(profile, tariff.usual_rates(0))
-    return Route(
-        address.url(DIALECTS[format].format.PATH), profile, tariff, fields, connections[address.local]
-    )
+        fields["provider"] = upstream_limits(profile, tariff.usual_rates(0))
+    return Route(address.url(DIALECTS[format].format.PATH), profile, tariff, fields, pools.to(address))
 
 
 def check_bounded(route: Route) -> None:

@@ -7,10 +7,9 @@ So a stream is read to its end and settled, however much of it the client reads.
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import os
 import threading
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cache, partial
@@ -22,7 +21,7 @@ from loopwarden.controller.run import Run
 from loopwarden.errors import UsageError
 from loopwarden.gateway.client.relay import ClientRelay, RecordingOutlet
 from loopwarden.gateway.client.routes import ClientRoutes, passed_on
-from loopwarden.gateway.endpoints import Endpoint, likely, look_up, not_served
+from loopwarden.gateway.endpoints import Endpoint, likely_dialect, look_up, not_served
 from loopwarden.gateway.outlet import Head, Outlet
 from loopwarden.gateway.parts import Refused
 from loopwarden.gateway.request import ProgramRequest
@@ -50,14 +49,7 @@ class ClientCalls:
 
     def __init__(self, run: Run) -> None:
         self._run, self._routes, self._state = run, ClientRoutes(), GatewayState()
-
-    @contextlib.asynccontextmanager
-    async def connected(self) -> AsyncIterator[None]:
-        """Keeps connections alive from one call to the next."""
-        async with contextlib.AsyncExitStack() as stack:
-            for connections in self._routes.connections.values():
-                await stack.enter_async_context(connections.open())
-            yield
+        self.connected = self._routes.pools.open
 
     def start(self, request: ClientRequest, put: Callable[[Piece], None], *, blocking: bool) -> Call:
         """Begin on a request, or raise Refused. `put` is called on another thread."""
@@ -86,7 +78,7 @@ class ClientCalls:
 
     async def _respond(self, scope: Scope, request: ClientRequest, put: Callable[[Piece], None]) -> None:
         endpoint = Endpoint.of(request.method, request.path, request.headers)
-        outlet = RecordingOutlet(endpoint.dialect if endpoint else likely(request.headers))
+        outlet = RecordingOutlet(endpoint.dialect if endpoint else likely_dialect(request.headers))
         forwarding = asyncio.create_task(_forward(outlet, put))
         try:
             try:

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from loopwarden.gateway.endpoints import Endpoint
 from loopwarden.gateway.parts import Refused
 from loopwarden.gateway.request import ProgramRequest
-from loopwarden.gateway.upstreams import MAKERS, Route, check_bounded, make_route, server_connections
+from loopwarden.gateway.upstreams import MAKERS, ConnectionPools, Route, check_bounded, make_route
 from loopwarden.headers import secrets_among
 from loopwarden.masking import SHORTEST_KEY
 from loopwarden.models import Price
@@ -30,7 +30,7 @@ _SECRET = re.compile(r"auth|key|token|secret|cookie")
 
 class ClientRoutes:
     def __init__(self) -> None:
-        self.connections = server_connections()
+        self.pools = ConnectionPools()
         self._route = lru_cache(maxsize=256)(self._make_route)
 
     def of(
@@ -58,7 +58,7 @@ class ClientRoutes:
         address = Address.parse(base)
         known = _PROVIDERS.get(urlsplit(base).netloc.replace("127.0.0.1", "localhost"))
         # Any other server may be a proxy for the maker's models, so it does not count as free.
-        route = make_route(known or MAKERS[format], model, format, address, terms, price, self.connections)
+        route = make_route(known or MAKERS[format], model, format, address, terms, price, self.pools)
         if format == "chat" and not (known or address.at_openai or route.profile.model.completion_cap):
             # Its user knows which name this server heeds. Most servers heed the older one.
             return replace(route, profile=replace(route.profile, cap=cap or "max_tokens"))

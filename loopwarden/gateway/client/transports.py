@@ -13,7 +13,7 @@ from loopwarden.amounts import Amount
 from loopwarden.controller.run import Run
 from loopwarden.errors import UsageError
 from loopwarden.gateway.client.calls import Call, ClientCalls, ClientRequest, Piece
-from loopwarden.gateway.endpoints import likely
+from loopwarden.gateway.endpoints import likely_dialect
 from loopwarden.gateway.outlet import Head, refusal
 from loopwarden.gateway.parts import Refused
 from loopwarden.models import Price
@@ -130,7 +130,7 @@ def _response(head: Piece, events: _Stream | _AsyncStream | None) -> httpx2.Resp
 
 def _refusal(request: httpx2.Request, refused: Refused) -> httpx2.Response:
     """An exception would be taken for a lost connection, and the request would be tried again."""
-    return _response(refusal(likely(request.headers), refused.status, str(refused)), None)
+    return _response(refusal(likely_dialect(request.headers), refused.status, str(refused)), None)
 
 
 def _price(given: Price | Sequence[Amount] | None) -> Price | None:

@@ -74,7 +74,7 @@ class BodyWriter:
             if profile.format == "chat":
                 body["stream_options"] = {"include_usage": True}
         if profile.routes:
-            body["provider"] = upstreams(profile, rates)
+            body["provider"] = upstream_limits(profile, rates)
         extra = dict(self.extra)
         if not request.tools:  # as in a summary; providers refuse these without tools
             extra.pop("tool_choice", None)
@@ -125,8 +125,8 @@ class BodyWriter:
 
 
 @exactly
-def upstreams(profile: Profile, rates: Rates | None) -> Json:
-    """Only those that obey the cap, at no more than the rates that were held."""
+def upstream_limits(profile: Profile, rates: Rates | None) -> Json:
+    """OpenRouter may use only upstreams that obey the cap, at no more than the rates that were held."""
     if rates is None:
         return {"require_parameters": True}
     # The ceiling is on the plain input rate, and a write to the cache comes on top of that.
