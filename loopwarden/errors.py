@@ -3,12 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterable, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from pydantic import ValidationError
 
 
 class LoopwardenError(Exception):
@@ -44,16 +39,6 @@ def require(module: str, extra: str) -> ModuleType:
             f"this needs the '{extra}' extra ({error}); "
             f'in the loopwarden checkout, run: pip install ".[{extra}]"'
         ) from error
-
-
-def problem(path: Iterable[object], message: str, whole: str) -> str:
-    """What is wrong at a place in some data. `whole` names the data, for a fault in all of it."""
-    return f"{'.'.join(map(str, path))[:200] or whole}: {message[:300]}"
-
-
-def problems(error: ValidationError, whole: str, under: Sequence[str] = ()) -> str:
-    """The first ten that pydantic found, in the part of the data at the path `under`. No value is quoted."""
-    return "; ".join(problem([*under, *each["loc"]], each["msg"], whole) for each in error.errors()[:10])
 
 
 class MissingExtra(UsageError, ImportError):

@@ -9,11 +9,12 @@ from typing import Literal
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
-from loopwarden.errors import UsageError, problems
+from loopwarden.errors import UsageError
 from loopwarden.integrations.mcp_address import ServerAddress
 from loopwarden.masking import VARIABLE, joined, secrets_in
 from loopwarden.text import brief
 from loopwarden.textfiles import read_text
+from loopwarden.validation import problems
 
 _REFERENCE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
 

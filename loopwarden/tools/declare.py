@@ -9,9 +9,10 @@ from datetime import timedelta
 from typing import Any, Literal, get_args
 
 from loopwarden.amounts import Amount, dollars, limit, seconds
-from loopwarden.errors import LoopwardenError, UsageError, problem
+from loopwarden.errors import LoopwardenError, UsageError
 from loopwarden.messages import ToolSpec
 from loopwarden.tools.context import ToolContext
+from loopwarden.validation import problem
 
 Effect = Literal["pure", "read", "idempotent", "write"]
 """What running a tool can do, which decides whether it may be repeated. See docs/agent.md."""

@@ -9,8 +9,9 @@ from functools import partial
 from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack, get_type_hints, overload
 
 from loopwarden.amounts import Amount
-from loopwarden.errors import UsageError, problems
+from loopwarden.errors import UsageError
 from loopwarden.tools.declare import Effect, Tool, context_parameter, invalid
+from loopwarden.validation import problems
 
 R = TypeVar("R", covariant=True)
 

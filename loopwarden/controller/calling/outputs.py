@@ -9,7 +9,8 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError, create_model
 
 from loopwarden.controller.replaying.return_types import cached_by_type
-from loopwarden.errors import UsageError, problems
+from loopwarden.errors import UsageError
+from loopwarden.validation import problems
 
 # The JSON's own strings may hold fences, so they are passed over whole.
 _FENCED = re.compile(r"""```(?:json)?((?:"(?:[^"\\\n]|\\.)*+"|[^"])*?)```""")

@@ -9,9 +9,10 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any, TypeVar, get_type_hints
 
-from loopwarden.errors import UsageError, problems
+from loopwarden.errors import UsageError
 from loopwarden.journal.codec import plain
 from loopwarden.log import log
+from loopwarden.validation import problems
 
 T = TypeVar("T")
 
