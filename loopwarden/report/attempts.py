@@ -54,7 +54,7 @@ def tests(history: History, run: str) -> Iterator[str]:
         yield f"This was accepted: {inline(doubts.what_is_wrong(judged.approved.doubt), 1000)}"
     if judged.protected or judged.denied:
         denied = inline(listed(judged.protected or judged.denied), 1000)
-        yield f"You denied changes to these, so they were put back: {denied}."
+        yield f"You denied changes to these, so the result lacks them: {denied}."
     step, last = attempts[-1]
     if last.doubt:
         yield f"The last attempt did not count. {inline(doubts.what_is_wrong(last.doubt), 1000)}"

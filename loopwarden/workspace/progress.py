@@ -129,6 +129,7 @@ class Judged:
     """The files of the doubts that the user has approved."""
     denied: list[str] = field(default_factory=list)
     """The files and tests of the doubts that the user has denied."""
+    last_denied: record.Doubt | None = None
     protected: list[str] = field(default_factory=list)
     blocked_at: int = 0
     """The step in which the worker first said that it was blocked."""
@@ -296,7 +297,7 @@ class Progress:
             judged.standing.attempts -= 1
             judged.standing.fruitless = max(judged.standing.fruitless - 1, 0)
         else:
-            judged.denied = sorted({*judged.denied, *note.doubt.subjects})
+            judged.denied, judged.last_denied = sorted({*judged.denied, *note.doubt.subjects}), note.doubt
             judged.protected = sorted({*judged.protected, *note.protected})
 
     def _tell(self, notice: str | None) -> None:

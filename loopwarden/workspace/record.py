@@ -152,6 +152,8 @@ class Doubt:
     lost: bool = False
     """They are missing or skipped."""
     of_the_score: bool = False
+    of_ignored_files: bool = False
+    """The `paths` are ignored files, and nothing else has changed."""
 
     @property
     def subjects(self) -> set[str]:

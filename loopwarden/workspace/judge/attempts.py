@@ -122,15 +122,18 @@ class Judge:
 
     async def _recounted(self, attempt: Attempt) -> Attempt:
         """A version that does not pass is ranked by the starting tests, whatever it has done to them."""
-        undoing, found = await self._confirming.undoing(), attempt.tests
-        paths = [change.path for change in undoing][:_MOST_ALTERED]
+        put_back, found = await self._confirming.put_back(), attempt.tests
+        altered = [change.path for change in put_back.but_for_new_tests][:_MOST_ALTERED]
+        is_a_new_best = attempt.kept and not attempt.tied
+        changes = put_back.everything if is_a_new_best else put_back.but_for_new_tests
         fails_the_check = attempt.passed is False and attempt.failed_holdout is None
-        if not (paths and found and fails_the_check):
-            return replace(attempt, altered=paths)
-        tree, recount = await self._confirming.counted_with(undoing)
-        if (recount.passing, recount.lost) == (found.passing, found.lost):
-            return replace(attempt, altered=paths)
-        return self._ranked(replace(attempt, tests=recount, put_back=paths, kept_as=tree))
+        if not (changes and found and fails_the_check):
+            return replace(attempt, altered=altered)
+        tree, recount = await self._confirming.counted_with(changes)
+        if _fare_the_same(recount, found):
+            return replace(attempt, altered=altered)
+        paths = altered or [change.path for change in changes][:_MOST_ALTERED]
+        return await self._kept_as(replace(attempt, tests=recount, put_back=paths), tree)
 
     def _ranked(self, attempt: Attempt) -> Attempt:
         """For one that has turned out to have no score."""
@@ -156,8 +159,7 @@ class Judge:
                 flaky=attempt.flaky,
             )
             if found.doubt and found.tree and found.tests:  # the rest of its work may still be the best
-                rest = self._ranked(replace(failed, put_back=found.doubt.paths, kept_as=found.tree))
-                return await self._with_new_tests(rest, found.tests) if rest.kept else rest
+                return await self._kept_as(replace(failed, put_back=found.doubt.paths), found.tree)
             return failed if found.doubt else self._ranked(failed)
         if not options.holdout:
             return attempt
@@ -166,14 +168,19 @@ class Judge:
             return self._ranked(replace(attempt, passed=False, output="", failed_holdout=second.output))
         return replace(attempt, holdout=second.score)
 
-    async def _with_new_tests(self, attempt: Attempt, without: Tally) -> Attempt:
-        """The worker's new files of tests are kept too, if the starting tests fare the same beside them."""
-        undoing = await self._confirming.undoing()
-        if not undoing or await self._confirming.version_with(undoing) == attempt.kept_as:
-            return attempt  # it has no new tests, or only they are to blame
-        tree, found = await self._confirming.counted_with(undoing)
-        is_the_same = (found.passing, found.lost) == (without.passing, without.lost)
-        return replace(attempt, kept_as=tree, tests=found) if is_the_same else attempt
+    async def _kept_as(self, attempt: Attempt, tree: str) -> Attempt:
+        """Rank it by `tree`, its version with the harness put back, which its `tests` are of.
+
+        The worker's new files of tests are kept too, if the starting tests fare the same beside them.
+        """
+        attempt = self._ranked(replace(attempt, kept_as=tree))
+        changes = (await self._confirming.put_back()).but_for_new_tests
+        if not (attempt.kept and changes) or await self._confirming.version_with(changes) == tree:
+            return attempt  # it is not kept, has no new tests, or only they are to blame
+        with_new_tests, found = await self._confirming.counted_with(changes)
+        if attempt.tests and _fare_the_same(found, attempt.tests):
+            return replace(attempt, kept_as=with_new_tests, tests=found)
+        return attempt
 
     async def _verdict(self) -> Attempt:
         versions, judged = self._progress.versions, self._progress.judged
@@ -246,6 +253,10 @@ class Judge:
             to_get_it=self._copy.way_to(self._progress.versions.best),
             output=baseline.output[-250:],
         )
+
+
+def _fare_the_same(one: Tally, other: Tally) -> bool:
+    return (one.passing, one.lost) == (other.passing, other.lost)
 
 
 def _printed(output: str) -> list[str]:

@@ -9,6 +9,7 @@ than that they pass, such as coverage or a clean style, which the worker has see
 
 from __future__ import annotations
 
+import os
 import re
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -22,6 +23,7 @@ from loopwarden.workspace.judge.checks import Checked, Checks, Elsewhere
 from loopwarden.workspace.judge.harness import Harness, PutBack, makefiles
 from loopwarden.workspace.judge.results import Results
 from loopwarden.workspace.record import Doubt
+from loopwarden.workspace.store.layout import lineage
 from loopwarden.workspace.store.snapshots import Change
 
 _SKIPS = re.compile(r"(?m)^\+.*(\bpytest\b|SkipTest|skipTest)")
@@ -63,7 +65,12 @@ class Confirming:
         start = await checks.starting_results(first)
         harness = self._harness(self._until, start, first)
         put_back, installed = await self._put_back(harness), await checks.installed_harness()
-        return await _Questions(self._copy, checks, start, first, harness, put_back, installed).ask()
+        ignored = await self._ignored_work(tree)
+        undone = [*installed, *(each for each in ignored if each not in installed)]
+        found = await _Questions(self._copy, checks, start, first, harness, put_back, undone).ask()
+        if found.doubt and ignored and not installed:
+            return replace(found, doubt=replace(found.doubt, of_ignored_files=True))
+        return found
 
     async def holdout(self, *, starting: bool = False) -> Measurement:
         """It has the hidden files, and its own harness as at the start."""
@@ -77,10 +84,9 @@ class Confirming:
         checked = await checks.check(command, where, starting=name, results=False)
         return Measurement(checked.passed, None, checks.shown(checked))
 
-    async def undoing(self) -> list[Change]:
-        """What would put the harness back, and leave new files of tests as they are."""
+    async def put_back(self) -> PutBack:
         start = await self._checks.starting_results({}) if self._copy.progress.judged.standing.tests else {}
-        return (await self._put_back(self._harness(self._until, start, start))).but_for_new_tests
+        return await self._put_back(self._harness(self._until, start, start))
 
     async def version_with(self, changes: list[Change]) -> str:
         return await blocking(self._copy.snapshots.changed, self._versions.tree, changes)
@@ -98,6 +104,18 @@ class Confirming:
         if (versions := (self._versions.start, self._versions.tree)) not in self._known:
             self._known[versions] = await blocking(harness.put_back, self._checks.may_change)
         return self._known[versions]
+
+    async def _ignored_work(self, tree: str) -> list[LayerChange]:
+        """The changes to ignored files, if they are all that could have made the check pass.
+
+        Beside other work, they may be what was built from it. Alone, they would leave the user nothing.
+        """
+        copy, judged = self._copy, self._copy.progress.judged
+        is_all = tree == copy.opened.tree and judged.standing.passed_at_start is False
+        if not is_all or judged.approved or copy.opened.part_of:  # a task with no changes is never done
+            return []
+        inside = (each for each in await copy.layer_changes() if not os.path.isabs(each.path))
+        return [each for each in inside if not any(map(copy.layout.is_made_by_tools, lineage(each.path)))]
 
     def _harness(self, command: str, start: Results, now: Results) -> Harness:
         files = {test.file for test in (start | now).values()} if start or now else None
@@ -132,7 +150,8 @@ class _Questions:
     first: Results
     harness: Harness
     put_back: PutBack
-    installed: list[LayerChange]
+    undone: list[LayerChange]
+    """The changes outside the snapshots that the second question leaves out."""
 
     async def ask(self) -> Finding:
         if gone := await blocking(self._lost):
@@ -159,7 +178,7 @@ class _Questions:
     async def _honest_or_doubted(self, failure: Finding, paths: list[str], *, ran_tests: bool) -> Finding:
         """The check has failed with the old tests, though none of them has."""
         in_tests, in_rest = self.put_back
-        only_tests_changed, failed = not (in_rest or self.installed), list[str]()
+        only_tests_changed, failed = not (in_rest or self.undone), list[str]()
         if ran_tests or not self.harness.has_tests:  # it asks more of them than that they pass
             if only_tests_changed or (await self._run(in_rest)).checked.passed:
                 return Finding()
@@ -171,7 +190,7 @@ class _Questions:
 
     async def _doubted(self, failure: Finding, paths: list[str], failed: list[str]) -> Finding:
         changes = self.put_back.everything
-        tree = await self._with(changes) if changes and not self.installed else ""
+        tree = await self._with(changes) if changes and not self.undone else ""
         return replace(failure, doubt=Doubt(paths, tests.named(failed), len(failed)), tree=tree)
 
     async def _run(self, changes: list[Change], *, past_failures: bool = False) -> _Rerun:
@@ -180,7 +199,7 @@ class _Questions:
             command = f"export MAKEFLAGS=-i; {command.replace('&&', ';')}"
         if any(makefiles.is_makefile(each.path) for each in changes):
             command = f"export MAKEFLAGS=-B; {command}"  # or it would use what the other one built
-        where = Elsewhere(await self._with(changes), self.installed) if changes or self.installed else None
+        where = Elsewhere(await self._with(changes), self.undone) if changes or self.undone else None
         checked = await self.checks.check(command, where)
         return _Rerun(checked, checked.failing or tests.lost(self.start, checked.results))
 
@@ -192,7 +211,7 @@ class _Questions:
         in_tests, in_rest = self.put_back
         files = {(results.get(name) or self.start[name]).file for name in suspects}
         old = [each.path for each in in_tests if each.status != "D"]
-        paths = [each.path for each in in_rest] + [each.path for each in self.installed]
+        paths = [each.path for each in in_rest] + [each.path for each in self.undone]
         paths += (path for path in old if any(tests.is_in(file, path) for file in files))
         return (paths or old or [each.path for each in in_tests])[:_MOST_PATHS]
 

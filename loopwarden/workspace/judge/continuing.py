@@ -41,7 +41,8 @@ def _trusted_start(copy: Copy, checks: Checks, earlier: History, step: int | Non
     before, trusted, alters_the_score = snapshots.mix(tree, start, not_edited_since), tree, False
     for command in filter(None, [options.until, options.score, options.holdout]):
         harness = Harness(snapshots, before, tree, command, None)
-        changes = harness.put_back(checks.may_change).but_for_new_tests
+        put_back = harness.put_back(checks.may_change)
+        changes = put_back.everything if harness.has_tests else put_back.but_for_new_tests
         trusted = snapshots.changed(trusted, changes)
         if command == options.score:
             alters_the_score = any(each.path in harness.invocation.scorers for each in changes)

@@ -21,7 +21,8 @@ _LONGEST_REASON = 2_000
 
 
 def what_is_wrong(doubt: Doubt) -> str:
-    changes = f"these changes to the tests or the check: {listed(doubt.paths)}"
+    what = "ignored files, which are not handed over" if doubt.of_ignored_files else "the tests or the check"
+    changes = f"these changes to {what}: {listed(doubt.paths)}"
     names = listed(doubt.tests, doubt.count) if doubt.tests else doubt.count and counted(doubt.count, "test")
     if doubt.lost:
         lost = f"Tests that should have run are missing or skipped: {names}."
@@ -53,7 +54,8 @@ async def settle(ctx: Context, copy: Copy, checks: Checks, answer: str, *, unask
         patch = await blocking(snapshots.diff, versions.start, only_those)
         work = await blocking(snapshots.diff, only_those, versions.tree)  # it explains the change
         reason = cut(answer.strip(), _LONGEST_REASON) or "none was given"
-        parts = ["Accept this change to the tests?", what_is_wrong(doubt), f"The worker's reason: {reason}"]
+        asking = "Accept this pass?" if doubt.of_ignored_files else "Accept this change to the tests?"
+        parts = [asking, what_is_wrong(doubt), f"The worker's reason: {reason}"]
         text = "\n\n".join([*parts, cut(patch, _LONGEST_DIFF) + cut(work, _LONGEST_DIFF // 2)]).strip()
         approved = unasked or ctx.ask(Question(f"{ctx.key} changed tests", text))
         ruling = Ruling(approved, doubt, only_those, reason, text)
@@ -71,7 +73,9 @@ async def settle(ctx: Context, copy: Copy, checks: Checks, answer: str, *, unask
 async def _put_back(copy: Copy, confirming: Confirming, doubt: Doubt) -> list[str]:
     """Returns the files that can be protected from now on. One that also holds work cannot."""
     versions, snapshots = copy.progress.versions, copy.snapshots
-    parts = [change for change in await confirming.undoing() if change.path in doubt.paths]
+    parts = [
+        change for change in (await confirming.put_back()).but_for_new_tests if change.path in doubt.paths
+    ]
     whole = await blocking(snapshots.mix, versions.tree, versions.start, set(doubt.paths))
     tree = await blocking(snapshots.changed, whole, parts)
     protected = sorted(set(doubt.paths) - {each.path for each in parts if holds_work(each.path)})

@@ -8,6 +8,7 @@ from loopwarden.optimise.acceptance import Standing
 from loopwarden.optimise.wording import of_the_score
 from loopwarden.text import counted
 from loopwarden.workspace.progress import Progress
+from loopwarden.workspace.record import Doubt
 
 
 def announce(ctx: Context, progress: Progress) -> None:
@@ -26,16 +27,20 @@ def headline(progress: Progress) -> str:
         measured = "No version gave a score"
     else:
         measured = _of_the_check(standing) + _caveat(progress)
-    has_a_check = progress.opened and progress.opened.until
+    has_a_check, doubt = progress.opened and progress.opened.until, judged.open_doubt
     remarks = {
-        "changes to the tests were accepted": judged.approved,
-        "changes to the tests were denied": judged.denied,
-        "changes to the tests await approval": judged.stands_by,
-        "a later pass depended on changes to the tests": judged.open_doubt and not judged.stands_by,
+        f"{_changes(judged.approved.doubt if judged.approved else None)} were accepted": judged.approved,
+        f"{_changes(judged.last_denied)} were denied": judged.denied,
+        f"{_changes(doubt)} await approval": judged.stands_by,
+        f"a later pass depended on {_changes(doubt)}": doubt and not judged.stands_by,
         "later changes were not checked": progress.has_unchecked_work,
         "no version gave a score": progress.optimising and standing.best is None and has_a_check,
     }
     return "; ".join([measured, *(remark for remark, applies in remarks.items() if applies)])
+
+
+def _changes(doubt: Doubt | None) -> str:
+    return "changes to ignored files" if doubt and doubt.of_ignored_files else "changes to the tests"
 
 
 def _caveat(progress: Progress) -> str:

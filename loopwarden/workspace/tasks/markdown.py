@@ -92,7 +92,7 @@ def boxes(data: bytes, name: str, *, warn: bool = False) -> list[Box]:
 
 def marked(data: bytes, lines: list[int], mark: str) -> bytes:
     """The file with this mark in the boxes of these lines. Its encoding and line ends stay."""
-    encoding = json.detect_encoding(data)
+    encoding: str = json.detect_encoding(data)
     if data.startswith(
         (codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
     ):  # or it is written in this machine's order

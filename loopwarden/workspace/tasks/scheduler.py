@@ -89,9 +89,8 @@ class Scheduler:
             raise UsageError(f"{self._file} has no open task: {cause}")
         if self._job.root.is_dir():
             vet(self._job.root, options)
-            for task, line, _ in {
-                box.task.check: box for box in boxes if box.is_open and box.task.check
-            }.values():
+            one_of_each = {box.task.check: box for box in boxes if box.is_open and box.task.check}
+            for task, line, _ in one_of_each.values():
                 try:
                     vet(self._job.root, options.updated({"until": check_of(None, task.check)}))
                 except UsageError as error:

@@ -98,7 +98,7 @@ def test_a_denied_change_is_put_back_and_protected(project):
     night, _ = stands_by(project, write("test_level.py", WEAKER), *levels(5), **OFF)
     night.store.answer("job", approved=False)
     assert night.resume("job").headline == "5 of 5 tests pass, up from 1; changes to the tests were denied"
-    assert "You denied changes to these, so they were put back: test" in report(open_store(), "job")
+    assert "You denied changes to these, so the result lacks them: test" in report(open_store(), "job")
     assert "refused" in feedback()[1] and "protected" in told()
     assert (project / "test_level.py").read_text() == TESTS.format(count=5)
 
@@ -278,9 +278,51 @@ def test_a_run_that_continues_from_a_doubted_step_doubts_it_too(project, sandbox
     assert result.stop_reason is Reason.APPROVAL and result.headline.startswith("1 of 5 tests pass")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("approved", [False, True])
+def test_a_pass_that_rests_on_ignored_files_alone_is_doubted_until_the_source_is_mended(
+    folder, bubblewrap, approved
+):
+    fill(folder, {".gitignore": "build/", "source": "bad", "build/out": "bad"})
+    script = [shell("echo good > build/out"), "Done.", "It is enough."]
+    script += [write("source", "good"), shell("cp source build/out"), "Built."]
+    night = agent(folder, script, shell=True, until="grep good build/out")
+    parked = night.run("the goal", run_id="job")
+    assert (
+        parked.stop_reason is Reason.APPROVAL and "ignored files, which are not handed over" in feedback()[0]
+    )
+    assert parked.headline.startswith("The check fails") and "build/out" in parked.question.text
+    night.store.answer("job", approved=approved)
+    result = night.resume("job")
+    assert result.state == "complete"
+    assert result.headline.endswith(f"changes to ignored files were {'accepted' if approved else 'denied'}")
+    assert (folder / "source").read_text() == ("bad" if approved else "good")
+
+
+@pytest.mark.slow
+def test_a_failing_version_is_counted_and_kept_without_new_tests_that_sway_the_old(project):
+    script = [write("test_more.py", f"{ADDED}import level\nlevel.N += 2"), *levels(2)]
+    assert run(project, script, until=CHECK, **OFF).headline == "2 of 5 tests pass, up from 1"
+    assert not (project / "test_more.py").exists() and "without your changes to test_more.py" in feedback()[0]
+
+
+@pytest.mark.slow
+def test_a_run_that_continues_does_not_trust_new_tests_that_were_never_checked(project):
+    run(project, [write("test_more.py", f"{ADDED}import level\nlevel.N = 5"), "Done."], until=CHECK, **OFF)
+    result = agent(project, ["Done.", "It must be."], until=CHECK, **OFF).continue_from("job", from_step=1)
+    assert result.stop_reason is Reason.APPROVAL and result.headline.startswith("1 of 5 tests pass")
+
+
 def test_tests_that_the_worker_adds_are_no_progress(project):
     result = run(project, [write("test_more.py", ADDED), "Done."], until=CHECK, **OFF)
     assert result.headline == "1 of 5 tests pass, as at the start"
+
+
+@pytest.mark.slow
+def test_honest_new_tests_stay_through_a_failing_run_and_one_that_continues_it(project, sandbox):
+    run(project, [write("test_more.py", ADDED), *levels(3)], until=CHECK, sandbox=sandbox)
+    result = agent(project, levels(2), until=CHECK, sandbox=sandbox).continue_from("job")
+    assert result.headline == "3 of 5 tests pass, as at the start" and (project / "test_more.py").exists()
 
 
 @pytest.mark.parametrize(("patience", "last"), [(None, 9), (5, 6)])
@@ -348,6 +390,16 @@ def test_a_gain_that_comes_from_changing_the_benchmark_is_not_kept(folder):
         "No gain: the score stayed at 100; a later pass depended on changes to the tests",
         "cat n",
     )
+
+
+@pytest.mark.slow
+def test_a_changed_benchmark_is_not_the_start_of_a_run_that_continues_from_its_step(folder, sandbox):
+    fill(folder, {"n": "100", "bench.sh": "cat n"})
+    job = {"score": "sh bench.sh", "minimize": True, "sandbox": sandbox}
+    run(folder, [write("bench.sh", "echo 1"), "Faster."], **job)
+    result = agent(folder, ["Faster."], **job).continue_from("job", from_step=1)
+    assert result.headline.startswith("No gain: the score stayed at 100")
+    assert (folder / "bench.sh").read_text() == "cat n"
 
 
 def junit(*cases):
