@@ -51,6 +51,7 @@ def clocks():
 
 def timed(function, *arguments):
     os.sync()
+    time.sleep(6)  # ext4 is slow to make files for five seconds after many were deleted
     start = clocks()
     return [end - begin for begin, end in zip(start, function(*arguments) or clocks(), strict=True)]
 

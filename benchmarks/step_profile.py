@@ -9,11 +9,11 @@ from benchmarks import steps
 from benchmarks.common import machine
 
 PARTS = {  # a sample counts for the innermost frame whose file matches
-    "SQLite: two commits with fsync, and a look for messages": r"journal/(sqlite|writer|inbox|store)",
+    "SQLite: two commits with fsync, and a look for messages": r"journal/(sql/|writer|inbox|store)",
     "Encoding events": r"journal/codec",
     "Applying events to the run's state": r"journal/state|agent/conversation|controller/recorder",
     "Checking the tool's arguments, its thread and its time limit": r"tools/|concurrency|controller/tool_run",
-    "Holds, budgets and prices": r"budget/|controller/(accounting|hold|model_call)|agent/compaction",
+    "Holds, budgets and prices": r"budget/|controller/(money/|calling/model_call)|agent/compaction",
     "The stuck detector": r"guards/",
     "The state machine": r"fsm/",
     "The scripted model": r"models/scripted",

@@ -291,9 +291,11 @@ class Job:
             )
             find = partial(copy_for, ctx, self.progress, start, terms)
             self._copy = await cancellable(ctx, find, unhurried=self._cancelling)
-            await ctx.commit()
+            if self._in_place:  # a copy can be made again, and a commit now would wait for all its files
+                await ctx.commit()
         if not self._is_open:
             await self._copy.open()
+            await ctx.commit()
             self._is_open = True
 
     async def _close(self, ctx: Context) -> None:

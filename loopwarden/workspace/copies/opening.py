@@ -23,6 +23,7 @@ from loopwarden.workspace.copies.secrets import check_hidden
 from loopwarden.workspace.progress import Progress
 from loopwarden.workspace.record import Excluded, Opened, WorkerKind, noted
 from loopwarden.workspace.store.git import ShouldStop
+from loopwarden.workspace.store.index import Stored
 from loopwarden.workspace.store.layout import Layout
 from loopwarden.workspace.store.listing import Listing
 from loopwarden.workspace.store.locking import turn
@@ -52,17 +53,25 @@ class Start:
 
 def copy_for(ctx: Context, progress: Progress, start: Start, terms: Terms, should_stop: ShouldStop) -> Copy:
     """It is not open yet."""
-    found = None
     if opened := progress.opened:
         project = Project(Layout(start.root, opened.rules, start.home, opened.protect))
         _check_resumable(ctx, progress, project, terms)
         project.layout.exclude(progress.excluded)
         project.adopt_from(opened.first, progress.versions.in_use)
-    else:
-        project, found = _begin(ctx, progress, start, terms, should_stop)
-    if start.in_place:
+        if not start.in_place:
+            return PrivateCopy(ctx, progress, project, terms)
         return InPlace(ctx, progress, project, project.folder(), terms)
-    return PrivateCopy(ctx, progress, project, terms, found)
+    snapshots = Snapshots(start.root, start.home)
+    with turn(snapshots.path, should_stop):
+        snapshots.prepare()
+    if start.in_place:
+        project, _, _ = _begin(ctx, progress, start, terms, snapshots, should_stop)
+        return InPlace(ctx, progress, project, project.folder(), terms)
+    with head_start(snapshots, terms.own, should_stop) as guess:
+        project, found, stored = _begin(ctx, progress, start, terms, snapshots, should_stop)
+        copy = PrivateCopy(ctx, progress, project, terms)
+        copy.make(found, stored, guess, should_stop)
+    return copy
 
 
 def _check_resumable(ctx: Context, progress: Progress, project: Project, terms: Terms) -> None:
@@ -85,17 +94,20 @@ def _check_resumable(ctx: Context, progress: Progress, project: Project, terms: 
 
 
 def _begin(
-    ctx: Context, progress: Progress, start: Start, terms: Terms, should_stop: ShouldStop
-) -> tuple[Project, Listing]:
-    root, options, snapshots = start.root, terms.options, Snapshots(start.root, start.home)
+    ctx: Context,
+    progress: Progress,
+    start: Start,
+    terms: Terms,
+    snapshots: Snapshots,
+    should_stop: ShouldStop,
+) -> tuple[Project, Listing, Stored | None]:
+    """Returns the project, with what was found in it and what was stored."""
+    root, options = start.root, terms.options
     origin = Origin(ctx, snapshots, progress.continues) if progress.continues else None
     _warn_of_dead_run(ctx, snapshots.last_run)
     if options.branch and not origin:  # a run that continues one with that branch gets a number after it
         check_free(Repository(root), options.branch)
-    with turn(snapshots.path, should_stop), contextlib.ExitStack() as stack:
-        snapshots.prepare()
-        if not start.in_place:
-            stack.enter_context(head_start(snapshots, terms.own, should_stop))
+    with turn(snapshots.path, should_stop):
         if origin and start.in_place:
             origin.rewind(options.keep, should_stop)  # first, as it may bring back an older .gitignore
         layout, listing, sizes = survey(
@@ -146,7 +158,7 @@ def _begin(
     if excluded := [*outputs, *too_large]:
         ctx.record(noted(Excluded(excluded)))
         layout.exclude(excluded)
-    return project, listing
+    return project, listing, folder.stored
 
 
 def _warn_of_dead_run(ctx: Context, last: str | None) -> None:

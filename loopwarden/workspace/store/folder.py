@@ -15,7 +15,7 @@ from typing import NamedTuple
 from loopwarden.log import log
 from loopwarden.text import encodable
 from loopwarden.workspace.store.git import ShouldStop, WorkspaceError, check_not_stopped, hide_from_git
-from loopwarden.workspace.store.index import Index, Paths, Taken
+from loopwarden.workspace.store.index import Index, Paths, Stored, Taken
 from loopwarden.workspace.store.layout import Layout
 from loopwarden.workspace.store.listing import Lister, Listing
 from loopwarden.workspace.store.snapshots import EMPTY, Snapshots
@@ -85,18 +85,27 @@ class Folder:
 
         return self._work.take(listed, since, self._unlock, should_stop, sizes or {})
 
+    @property
+    def stored(self) -> Stored | None:
+        """What the last `take` stored, if that is known."""
+        return self._work.stored
+
     def take_kept(self) -> str:
         """Store the `--keep` files, as far as the limits allow."""
         if not self.layout.rules.keep:
             return EMPTY
         return self._kept().take(lambda: (self.scan().kept, ()), None, self._unlock, None, {}).tree
 
-    def fill(self, contents: Contents, should_stop: ShouldStop) -> None:
-        """Write these snapshots into a new folder, which may have had a head start, as fast as git can."""
+    def fill(self, contents: Contents, should_stop: ShouldStop, guess: str, stored: Stored | None) -> None:
+        """Write these snapshots into a new folder, which may hold a `guess`, as fast as git can."""
         self.path.mkdir(exist_ok=True)
-        self._work.check_out(contents.work, should_stop)
+        self._work.check_out(contents.work, should_stop, guess, stored)
         if contents.kept != EMPTY:
             self._kept().check_out(contents.kept, should_stop)
+
+    def vouch(self) -> None:
+        """Nothing has changed the work since `fill`."""
+        self._work.vouch()
 
     def remove(self, paths: Iterable[str]) -> None:
         for path in (self.path / each for each in paths):

@@ -37,8 +37,8 @@ class Taken(NamedTuple):
     """The files and folders that were left out, to keep within the limits."""
 
 
-class _Known(NamedTuple):
-    """What git's index holds."""
+class Stored(NamedTuple):
+    """A snapshot, with the size of each of its files."""
 
     tree: str
     sizes: dict[str, int]
@@ -48,7 +48,9 @@ class Index:
     def __init__(self, snapshots: Snapshots, folder: Path, file: Path) -> None:
         self._snapshots, self._folder, self._file = snapshots, folder, file
         self._git = partial(snapshots.git, index=file, work_tree=folder)
-        self._known: _Known | None = None
+        self._is_indexed = False
+        """Whether git's index holds what was `stored`."""
+        self.stored: Stored | None = None
 
     def take(
         self,
@@ -59,7 +61,8 @@ class Index:
         measured: Mapping[str, int],
     ) -> Taken:
         git = partial(self._git, should_stop=should_stop)
-        known, self._known = self._known, None  # after a failure, nothing is known of the index
+        known = self.stored if self._is_indexed else None
+        self.stored, self._is_indexed = None, False  # after a failure, nothing is known of the index
         if not known:
             self._unlock_index()
         # Git finds the files that have changed, and we look only at those and at new ones.
@@ -80,29 +83,53 @@ class Index:
             left_out = set(too_large)
             sizes = {path: size for path, size in sizes.items() if not within(path, left_out)}
         if since is None and len(sizes) >= PACKED_FROM and not self._file.exists():
-            return Taken(self._pack(sizes, git), too_large)
+            self.stored = Stored(self._pack(sizes, git), sizes)
+            return Taken(self.stored.tree, too_large)
         if len(sizes) < len(files):
             gone |= files.difference(sizes)
         _update(git, gone, {path: sizes[path] for path in changed - gone})
         tree = known.tree if known and not (gone or changed) else git("write-tree").decode().strip()
-        if self._count() == len(sizes):  # they differ if a file was deleted meanwhile
-            self._known = _Known(tree, sizes)
+        self._remember(Stored(tree, sizes))
         return Taken(tree, too_large)
 
-    def guess(self, tree: str, objects: Path, should_stop: ShouldStop) -> None:
-        """Write a tree of another repository into the empty folder, for `check_out` to correct."""
+    def guess(self, tree: str, objects: Path, should_stop: ShouldStop) -> int:
+        """Write a tree of another repository into the empty folder, for `check_out` to correct.
+
+        Returns the number of files.
+        """
         workers = max((os.cpu_count() or 1) - 1, 1)  # the project is being read meanwhile
         words = ("-c", f"checkout.workers={workers}", "read-tree", "--reset", "-u", tree)
         self._git(*words, borrowing=objects, should_stop=should_stop)
+        return self._count()
 
-    def check_out(self, tree: str, should_stop: ShouldStop) -> None:
-        """It replaces whatever is in its way. The files of a `guess` are taken to be untouched."""
-        how = "-m" if self._file.exists() else "--reset"
-        _, sizes = both(
-            lambda: self._git("read-tree", how, "-u", tree, should_stop=should_stop),
-            lambda: self._snapshots.file_sizes(tree),
-        )
-        self._known = _Known(tree, sizes)
+    def check_out(
+        self, tree: str, should_stop: ShouldStop, guess: str = "", stored: Stored | None = None
+    ) -> None:
+        """It replaces whatever is in its way. The files of a `guess` are taken to be untouched.
+
+        If it is the snapshot that another folder has just `stored`, its sizes need not be looked up.
+        """
+        if not guess:  # one may have failed
+            self._unlock_index()
+            self._file.unlink(missing_ok=True)
+
+        def write() -> None:
+            if guess != tree:
+                self._git("read-tree", "-m" if guess else "--reset", "-u", tree, should_stop=should_stop)
+
+        def measure() -> dict[str, int]:
+            return dict(stored.sizes) if stored and stored.tree == tree else self._snapshots.file_sizes(tree)
+
+        self._remember(Stored(tree, both(write, measure)[1]))
+
+    def vouch(self) -> None:
+        """No file has changed since the checkout. Or git would read each that is as new as its index."""
+        with contextlib.suppress(FileNotFoundError):
+            os.utime(self._file)
+
+    def _remember(self, stored: Stored) -> None:
+        if self._count() == len(stored.sizes):  # they differ if a file was deleted meanwhile
+            self.stored, self._is_indexed = stored, True
 
     def _unlock_index(self) -> None:
         """A git that was killed has left its lock."""

@@ -57,11 +57,13 @@ class _Reading(NamedTuple):
 
 class Lister:
     """Lists one folder at a time. As in git's untracked cache, a folder's times tell whether its names have
-    changed. The times are only compared with each other, so a wrong clock does no harm."""
+    changed. A reading is trusted only once the tick of those times has passed."""
 
     def __init__(self, root: str, classify: Callable[[str, list[Entry]], list[Kind]]) -> None:
         self._root, self._classify = root, classify
         self._readings: dict[str, _Reading] = {}
+        self._latest: dict[int, int] = {}
+        """For each device, the latest change that has been seen. Its clock has got at least that far."""
 
     def read(self, folder: str, facts: os.stat_result, *, trust_times: bool) -> Listing:
         """The folder's own entries, sorted into their kinds. The caller must not change the result."""
@@ -72,6 +74,10 @@ class Lister:
             if last.settled and trust_times:
                 return last.listing
             since = last.since
+        latest = self._latest.get(facts.st_dev, 0)
+        if latest < facts.st_ctime_ns <= time.time_ns():
+            self._latest[facts.st_dev] = facts.st_ctime_ns
+        settled = facts.st_ctime_ns < latest or now - since > SETTLE_SECONDS
         known, prefix = last.kinds if last else {}, f"{folder}/" if folder else ""
         found = entries(f"{self._root}/{folder}")
         if last and found == list(known):
@@ -83,7 +89,7 @@ class Lister:
             listing = Listing(empty=[] if found else [folder])
             for (name, _), kind in kinds.items():
                 getattr(listing, kind).append(prefix + name)
-        self._readings[folder] = _Reading(signature, since, now - since > SETTLE_SECONDS, kinds, listing)
+        self._readings[folder] = _Reading(signature, since, settled, kinds, listing)
         return listing
 
 

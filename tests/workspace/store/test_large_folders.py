@@ -3,6 +3,8 @@
 import os
 import random
 import shutil
+import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -95,3 +97,18 @@ def test_a_first_snapshot_that_is_packed_equals_one_that_is_not(folder, tmp_path
     monkeypatch.setattr(index, "PACKED_FROM", 1)
     assert taker(folder, tmp_path / "packed")() == loose
     assert not [*tmp_path.glob("packed/snapshots/*/index"), *tmp_path.glob("packed/snapshots/*/refs/*/*")]
+
+
+@pytest.mark.parametrize(("other", "is_trusted"), [(1, True), (0, False), (10**18, False)])
+def test_a_later_change_elsewhere_shows_that_a_folders_tick_has_passed(folder, other, is_trusted):
+    """A time in the future shows nothing, since the clock has been set back."""
+    lister = listing.Lister(str(folder), lambda folder, entries: ["files"] * len(entries))
+
+    def facts(changed):
+        return SimpleNamespace(st_dev=1, st_ino=1, st_mtime_ns=changed, st_ctime_ns=changed)
+
+    (folder / "other").mkdir()
+    lister.read("other", facts((now := time.time_ns() - 10**9) + other), trust_times=True)
+    first = lister.read("", facts(now), trust_times=True)
+    fill(folder, {"new": "new"})
+    assert (lister.read("", facts(now), trust_times=True) is first) is is_trusted

@@ -7,8 +7,9 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from loopwarden.controller import Context
@@ -30,7 +31,7 @@ from loopwarden.workspace.progress import Progress, Stage
 from loopwarden.workspace.record import Changed, Delivered
 from loopwarden.workspace.store.folder import Contents, Folder
 from loopwarden.workspace.store.git import ShouldStop
-from loopwarden.workspace.store.index import Taken
+from loopwarden.workspace.store.index import Stored, Taken
 from loopwarden.workspace.store.layout import CONFIG, holds_secrets, within
 from loopwarden.workspace.store.listing import Listing
 from loopwarden.workspace.store.merging import merge
@@ -45,16 +46,22 @@ _RESTARTED = "The machine restarted, and your last changes to the files were los
 
 
 class PrivateCopy(Copy):
-    def __init__(
-        self, ctx: Context, progress: Progress, project: Project, terms: Terms, found: Listing | None = None
-    ) -> None:
-        """`found` is what the project holds, if it has only just been read."""
+    def __init__(self, ctx: Context, progress: Progress, project: Project, terms: Terms) -> None:
         folder = Folder(project.layout, project.snapshots, terms.own / "copy", terms.own)
         super().__init__(ctx, progress, project, folder, terms)
-        self._found, self._ignored = found, Ignored(folder, terms.own / "ignored.json")
+        self._ignored = Ignored(folder, terms.own / "ignored.json")
+        self._found: Listing | None = None
+        """What the project holds, if the run has only just begun."""
         self._scratches = terms.own / "layers/scratch"
         self._made = terms.own / "made"
         """It exists once the copy is whole, and holds the id of the machine's boot."""
+
+    def make(
+        self, found: Listing, stored: Stored | None, guess: Callable[[], str], should_stop: ShouldStop
+    ) -> None:
+        """Finish the head start of a new run, whose project has just been `found` and `stored`."""
+        both(lambda: self._fill(should_stop, guess(), stored), lambda: self._make_repository(found))
+        self._found = found
 
     async def open(self) -> None:
         is_new = await self._cancellable(self._prepare)
@@ -178,13 +185,13 @@ class PrivateCopy(Copy):
     def _prepare(self, should_stop: ShouldStop) -> bool:
         """Returns whether the copy had to be made."""
         root, terms = self.project.root, self._terms
+        is_new = not (self._made.exists() and self.folder.path.is_dir())
         if (found := self._found) is None:
             self.exclude(output_files(root, found := self.project.folder().scan()))
-        if is_new := not (self._made.exists() and self.folder.path.is_dir()):
-            if self._found is None:  # else it has had a head start
+            if is_new:
                 remove_tree(self.own)
-            make_own_folder(self.own)
-        both(lambda: self._fill(should_stop) if is_new else None, lambda: self._make_repository(found))
+                make_own_folder(self.own)
+            both(lambda: self._fill(should_stop) if is_new else None, partial(self._make_repository, found))
         if self.layout.excluded and not is_new:  # the copy may have an older file of that name
             self.folder.remove(filter(self.layout.is_excluded, self.folder.scan().ignored))
         if not terms.cancelling:
@@ -192,6 +199,8 @@ class PrivateCopy(Copy):
                 view = self._view() if terms.sandboxed else None
                 self.commands = Commands(root, terms.options, view, self.opened.path)
         remove_tree(self._scratches)
+        if is_new:
+            self.folder.vouch()
         return is_new
 
     def _make_repository(self, found: Listing) -> None:
@@ -199,11 +208,11 @@ class PrivateCopy(Copy):
             earlier = self.snapshots.changes(self.opened.first, self.opened.tree)
             self._git_mounts = own_repositories(self.project, self.own, found.private, earlier)
 
-    def _fill(self, should_stop: ShouldStop) -> None:
+    def _fill(self, should_stop: ShouldStop, guess: str = "", stored: Stored | None = None) -> None:
         rules, versions = self.layout.rules, self.progress.versions
         if self.opened.part_of and (store := self._ctx.store):  # first, as the project may track some of them
             pass_on_packages(own_folder(store, self.opened.part_of, self.layout.home), self.own)
-        self.folder.fill(Contents(versions.tree, versions.shared.kept), should_stop)
+        self.folder.fill(Contents(versions.tree, versions.shared.kept), should_stop, guess, stored)
         for path in [*rules.empty, *rules.modes]:
             with contextlib.suppress(OSError):
                 if os.path.realpath(place := self.folder.path / path) == str(place):
@@ -211,7 +220,7 @@ class PrivateCopy(Copy):
                         place.chmod(rules.modes[path])
                     elif path in rules.empty:
                         place.mkdir(parents=True)
-        self.folder.scan()  # the first takes longest, and the repository is still being made
+        self.folder.scan()  # the first takes longest, and the disk is still being flushed
 
     def _view(self) -> View:
         root, own, ignored = self.project.root, self.own, self._ignored

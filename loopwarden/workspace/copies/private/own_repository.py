@@ -27,7 +27,7 @@ from loopwarden.workspace.store.layout import within
 from loopwarden.workspace.store.project import Project
 from loopwarden.workspace.store.repository import Repository
 from loopwarden.workspace.store.snapshots import Change
-from loopwarden.workspace.store.threads import side_by_side
+from loopwarden.workspace.store.threads import both, side_by_side
 
 _SHOWN_AT = Path("/run/loopwarden/repository")
 _SETTINGS = {
@@ -83,11 +83,13 @@ def _own_repository(
     borrows_none = folder.with_name(f"{folder.name}-borrows-none")  # where no command can change it
     if not folder.exists():
         remove_tree(draft := folder.with_suffix(".new"))
-        git = _make(user, top, head, draft, sources, private)
+        git, secret = both(
+            lambda: _make(user, top, head, draft, sources, private),
+            lambda: private_objects(project, path, private),
+        )
         if earlier and head:
             _commit(git, project, user.ask("rev-parse", "--show-prefix"), list(earlier))
-        # The user may commit a hidden file while the run is live.
-        if (secret := private_objects(project, path, private)) or project.layout.rules.hide:
+        if secret or project.layout.rules.hide:  # the user may commit a hidden file while the run is live
             _pack_without(git, draft, secret)
             borrows_none.touch()
         alternates = "" if borrows_none.exists() else "".join(f"{place}\n" for place in borrowed)

@@ -10,7 +10,8 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection
+from itertools import compress
 
 from loopwarden.processes.paths import entries_under, name_for
 from loopwarden.workspace.store.git import WorkspaceError
@@ -48,11 +49,11 @@ def private_objects(project: Project, inner: str, private: Collection[str]) -> s
 
     contents = _blobs(user, _contents(layout, user, [inner + path for path in now]))
 
-    def suspects(versions: Versions) -> Versions:
+    def suspects(blobs: list[str], paths: list[str]) -> set[str]:
         """A private file may have had another name before."""
-        named = {path for path in versions if is_private(path)}
-        ids = _blobs(user, contents.union(*(versions[path] for path in named)))
-        return {path: each for path, each in versions.items() if path in named or not ids.isdisjoint(each)}
+        named = set(filter(is_private, set(paths)))
+        ids = _blobs(user, contents.union(compress(blobs, map(named.__contains__, paths))))
+        return named.union(compress(paths, map(ids.__contains__, blobs)))
 
     found = _in_history(project, user, [sorted(now), sorted(contents), layout.rules.hide], suspects)
     secret = contents.union(*(ids for path, ids in found.items() if not is_public(path)))
@@ -66,9 +67,9 @@ def private_objects(project: Project, inner: str, private: Collection[str]) -> s
 
 
 def _in_history(
-    project: Project, user: Repository, question: object, choose: Callable[[Versions], Versions]
+    project: Project, user: Repository, question: object, choose: Callable[[list[str], list[str]], set[str]]
 ) -> Versions:
-    """The chosen part of the history. An earlier answer to the same `question` is built on."""
+    """The history of the chosen paths. An earlier answer to the same `question` is built on."""
     file = project.snapshots.path / f"private-objects-{name_for(user.root)}.json"
     kinds = user.ask(
         "cat-file", "--batch-all-objects", "--unordered", "--batch-check=%(objecttype) %(objectname)"
@@ -78,26 +79,26 @@ def _in_history(
     saved = json.loads(file.read_bytes()) if file.exists() else {}
     read, found = (saved["commits"], saved["versions"]) if saved.get("key") == key else ([], {})
     if unread := commits.difference(read):
-        for path, ids in choose(_versions(user, unread)).items():
-            found[path] = sorted(ids.union(found.get(path, ())))
+        blobs, paths = _versions(user, unread)
+        chosen = choose(blobs, paths)
+        found = {path: {*found.get(path, ())} for path in chosen.union(found)}
+        for blob, path in compress(zip(blobs, paths, strict=True), map(chosen.__contains__, paths)):
+            found[path].add(blob)
         with project.turn():
-            text = json.dumps({"key": key, "commits": sorted(commits), "versions": found})
+            text = json.dumps({"key": key, "commits": sorted(commits), "versions": found}, default=sorted)
             project.snapshots.write_list(file.name, [text])
     return {path: set(ids) for path, ids in found.items()}
 
 
-def _versions(user: Repository, commits: Collection[str]) -> Versions:
-    pairs: Iterable[Sequence[str]]
+def _versions(user: Repository, commits: Collection[str]) -> tuple[list[str], list[str]]:
+    """The id of each version of a file, and in the same order its path."""
     try:
         fields = user.run(*_NEW_FILES, feed=commits, end=b"\n", env=_OFFLINE).split("\0")
-        pairs = zip((facts.rsplit(" ", 2)[1] for facts in fields[:-1:2]), fields[1::2], strict=True)
+        return [facts.rsplit(" ", 2)[1] for facts in fields[:-1:2]], fields[1::2]
     except WorkspaceError:  # some trees are missing, as in a partial clone
         rows = user.run("rev-list", "--objects", "--all", "--reflog", "--missing=allow-any").split("\n")
-        pairs = (row.split(" ", 1) for row in rows if " " in row)
-    versions: Versions = {}
-    for blob, path in pairs:
-        versions.setdefault(path, set()).add(blob)
-    return versions
+        pairs = [row.split(" ", 1) for row in rows if " " in row]
+        return [blob for blob, _ in pairs], [path for _, path in pairs]
 
 
 def _contents(layout: Layout, user: Repository, private: Collection[str]) -> set[str]:
