@@ -39,6 +39,7 @@ class Repository:
             cwd=self.root,
             env={**ours, **(env or {})},
             capture_output=True,
+            process_group=0,  # or a Ctrl-C would end it, and its failure would pass for an answer
             input=b"".join(os.fsencode(item) + end for item in feed),
         )
         if done.returncode:
