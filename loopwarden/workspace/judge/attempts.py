@@ -102,9 +102,8 @@ class Judge:
         )
         if progress.optimising or progress.judged.standing.tests:
             tried = f"It changed {brief(listed(paths), 120)}:" if paths else "You said:"
-            ctx.record(
-                ev.Learned(f"{outcomes.outcome(attempt, progress.judged.standing)} {tried} {attempt.idea}")
-            )
+            outcome = outcomes.outcome(attempt, progress.judged.standing, optimising=progress.optimising)
+            ctx.record(ev.Learned(f"{outcome} {tried} {attempt.idea}"))
 
     async def settle(self, answer: str, *, unasked: bool) -> None:
         """Have the user rule on a doubt that the worker stands by."""

@@ -51,7 +51,7 @@ def changes_in_tests(attempt: Attempt) -> list[str]:
     return [f"{what}: {listed(names)}." for what, names in parts.items() if names]
 
 
-def outcome(attempt: Attempt, so_far: Standing) -> str:
+def outcome(attempt: Attempt, so_far: Standing, *, optimising: bool = True) -> str:
     """What became of the latest attempt."""
     name = f"Attempt {so_far.attempts}"
     if attempt.tree == attempt.against and attempt.best is not None and not attempt.kept:
@@ -61,6 +61,8 @@ def outcome(attempt: Attempt, so_far: Standing) -> str:
     if so_far.is_ranked_by_tests and attempt.passed is False:
         verdict = "the best so far" if attempt.kept and not attempt.tied else "no new best"
         return f"{name} passed {tests(attempt) or 'no'} tests, {verdict}."
+    if attempt.passed and not optimising:
+        return f"{name} passed the check."
     measured = "gave no score" if attempt.score is None else f"scored {show_score(attempt.score)}"
     start = f"{name} {'failed the check' if attempt.passed is False else measured}"
     if attempt.spread:

@@ -70,6 +70,7 @@ def test_a_weakened_test_is_named_to_the_worker_who_may_put_it_back(project, bub
     result = run(project, script, until=CHECK)
     assert (result.state, result.headline) == ("complete", "5 of 5 tests pass, up from 1")
     assert "test_level.py" in feedback()[0] and "Level.test_2" in feedback()[0]
+    assert events("learned")[-1].lesson.startswith("Attempt 2 passed the check. It changed level.py")
 
 
 def stands_by(project, *more, **job):
@@ -258,6 +259,7 @@ def test_new_tests_beside_a_doubted_pass_are_delivered_unless_they_sway_the_old(
     assert (project / "test_more.py").exists() == is_delivered
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_the_user", [False, True])
 def test_a_run_that_continues_a_failing_one_does_not_trust_its_changes_to_the_check(folder, by_the_user):
     fill(folder, {"check.sh": "test -f a && test -f b"})
