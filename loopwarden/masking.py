@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import shlex
@@ -73,6 +74,19 @@ def scheme_only(url: str) -> str:
 def secrets_in(line: str) -> list[str]:
     """What `masked` leaves out."""
     return _split(line)[1]
+
+
+def alike(one: str, other: str) -> bool:
+    """Whether two lines are the same but for what is masked, which depends on the environment."""
+
+    def covers(shown: str, word: str) -> bool:
+        return bool(re.fullmatch(".+".join(map(re.escape, shown.split(MASK))), word, re.DOTALL))
+
+    if MASK in one + other:
+        with contextlib.suppress(ValueError):  # an open quote, or more words in one
+            pairs = zip(shlex.split(one), shlex.split(other), strict=True)
+            return all(covers(first, second) or covers(second, first) for first, second in pairs)
+    return one == other
 
 
 def joined(parts: list[str]) -> str:

@@ -9,6 +9,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from loopwarden.journal.events import Reconfigured, Started
+from loopwarden.masking import alike
 
 
 class NeedKind(StrEnum):
@@ -38,7 +39,7 @@ class Need(NamedTuple):
 
     def is_among(self, needs: Iterable[Need]) -> bool:
         """An extension that wraps one of ours may give that one's name as its own."""
-        return str(self) in map(str, needs)
+        return any(alike(str(self), str(need)) for need in needs)
 
     @classmethod
     def read(cls, stored: Any) -> Need:

@@ -177,6 +177,20 @@ def test_a_secret_in_the_command_is_not_stored_so_only_its_wrapper_resumes_it():
     assert wrapper.resume(RUN).stop_reason is Reason.UNKNOWN_OUTCOME
 
 
+@pytest.mark.parametrize("variables", [("A_TOKEN", "PLAIN"), ("PLAIN", "A_TOKEN")])
+def test_a_command_is_resumed_whether_or_not_its_secret_is_recognised_again(variables, monkeypatch):
+    secret = "s3cret0123456789"
+    command = ["sh", "-c", "kill -INT $$", "a;b", f"-p{secret}"]
+    with monkeypatch.context() as first_shell:
+        first_shell.setenv(variables[0], secret)
+        assert wrap(command, run_id=RUN).stop_reason is Reason.PAUSED
+    monkeypatch.setenv(variables[1], secret)
+    for another in ([*command, "more"], [*command[:-1], f"-q{secret}"]):
+        with pytest.raises(UsageError, match="needs the command"):
+            Wrapper(another).resume(RUN)
+    assert Wrapper(command).resume(RUN).stop_reason is Reason.UNKNOWN_OUTCOME
+
+
 @pytest.mark.parametrize(
     ("command", "options", "message"),
     [
