@@ -103,7 +103,9 @@ class Relay(ABC):
                 raise self._after(call, error) from None
             finally:
                 self.sending = False
-            if draft.finish == "length" and hold.output_tokens < most:
+            if draft.cut_by:
+                self.cut_by = draft.cut_by
+            elif draft.finish == "length" and hold.output_tokens < most:
                 self.cut, self.cut_by = call.quote, "the budget"
             elif draft.finish == "length" and cap != request.cap:
                 self.cut_by = f"the limit of {cap:,} tokens (--max-output-tokens)"

@@ -1,5 +1,8 @@
 """Ollama drops what does not fit its window, so a request must be seen to fit before it is sent."""
 
+import json
+
+import httpx
 import pytest
 
 from loopwarden import Agent, Controller, tool
@@ -53,6 +56,22 @@ def test_a_request_that_surely_fits_is_sent_once():
     assert len(server.requests) == 1
 
 
+def test_the_output_cap_has_the_name_that_ollama_heeds_whichever_provider_is_named():
+    sent = []
+
+    def answer(request):
+        if request.url.path.startswith("/api/"):
+            return httpx.Response(200, json={"models": []})
+        sent.append(json.loads(request.content))
+        return httpx.Response(
+            200, json={"choices": [{"message": {"content": "Hi."}, "finish_reason": "stop"}]}
+        )
+
+    way = {"base_url": "http://localhost:11434", "transport": httpx.MockTransport(answer)}
+    ask(HttpModel("openai:tiny", api_key="none", **way), tools=())
+    assert [name for name in sent[0] if name.startswith("max_")] == ["max_tokens"]
+
+
 def test_an_agent_compacts_to_the_real_window_and_keeps_its_goal():
     pages = iter(range(6))
 
@@ -97,3 +116,15 @@ def test_a_program_behind_the_gateway_is_told_that_its_prompt_is_too_long(format
         fits, *refused = Served(server, program, settings={"model": "ollama:tiny"}).run().value
     assert "That one." in fits.text and len(server.calls) == 1
     assert all(each.status_code == 400 and "prompt is too long" in each.text for each in refused)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_relayed_reply_that_runs_out_of_window_is_recorded_as_the_cut_reply_that_its_program_got(stream):
+    def program(serving):
+        return [post(serving, format, body(format, stream=stream)).status_code for format in FORMATS]
+
+    with Ollama(lambda _: Answer("On and on.", output_tokens=WINDOW), WINDOW) as server:
+        run = Served(server, program, settings={"model": "ollama:tiny"}).run()
+    assert (run.value, run.serving.refusal, run.result.tokens_used) == ([200] * 3, "", 3 * WINDOW)
+    ((cause, count),) = run.serving.cuts.items()
+    assert count == 3 and "OLLAMA_CONTEXT_LENGTH" in cause

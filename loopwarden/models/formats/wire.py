@@ -33,6 +33,8 @@ class Draft:
     finish: Finish = "stop"
     finish_in_doubt: bool = False
     """Whether a reply that ran into the output cap could be reported like this one."""
+    cut_by: str = ""
+    """The limit that it ran into, if that was lower than the output cap that it was given."""
     usage: Usage | None = None
     cost: Decimal | None = None
     """What the provider says that it charged."""

@@ -23,36 +23,41 @@ from loopwarden.models.network.exchange import HEADERS, Exchange
 from loopwarden.models.profiles import Json
 
 _LARGEST_LISTING = 2**20
+_CURE = "for a larger one, start Ollama with OLLAMA_CONTEXT_LENGTH"
 
 
 async def run_within_window(
     exchange: Exchange, connections: Connections, body: bytes, timeout: float, input_bound: int | None
 ) -> Draft:
     """As `exchange.run`, with an overflow where Ollama would drop a part of the conversation."""
-    name = exchange.profile.cap  # which embeddings lack
-    if not (exchange.profile.drops_input and name):
+    if not (exchange.profile.drops_input and exchange.profile.cap):  # embeddings have no cap
         return await exchange.run(connections, body, timeout)
+    name = exchange.profile.cap.replace("completion_", "")  # it ignores Chat's newer name
     request = json.loads(body)
+    request[name] = request.pop(exchange.profile.cap)
     window = await _window(exchange, connections, request["model"], timeout)
     if not window or (input_bound and input_bound + request[name] <= window):
-        return await exchange.run(connections, body, timeout)
-    name_heeded = name.replace("completion_", "")  # it ignores Chat's newer name
+        return await exchange.run(connections, encoded(request), timeout)
 
     async def tokens_read(fields: Json) -> int:
         unseen = replace(exchange, on_text=None, tap=None, on_output=None)
-        probe = request | fields | {name_heeded: 1, "stream": False, "stream_options": None}
+        probe = request | fields | {name: 1, "stream": False, "stream_options": None}
         usage = (await unseen.run(connections, encoded(probe), timeout)).usage
         return usage.input if usage else window
 
     # The request itself goes second, so that Ollama has it in its cache for the real call.
     padded = window + 1 if input_bound and input_bound <= window else await tokens_read(_padded(request))
     read = await tokens_read({})
+    limit = f"Ollama's window of {window:,} tokens ({_CURE})"
     if read >= min(padded, window):
-        raise _overflow(exchange.model, window, "prompt is too long for", billed=False)
+        raise ModelError(f"{exchange.model}: prompt is too long for {limit}", Fault.OVERFLOW, billed=False)
     cap = min(request[name], window - read)
-    draft = await exchange.run(connections, encoded(request | {name_heeded: cap}), timeout)
+    draft = await exchange.run(connections, encoded(request | {name: cap}), timeout)
     if draft.finish == "length" and cap < request[name]:
-        raise _overflow(exchange.model, window, "the reply ran out of room in", billed=True)
+        if not exchange.tap:  # a relayed reply is its program's, which sees that it was cut
+            why = f"{exchange.model}: the reply ran out of room in {limit}"
+            raise ModelError(why, Fault.OVERFLOW, billed=True)
+        draft.cut_by = limit
     return draft
 
 
@@ -82,9 +87,3 @@ def _padded(request: Json) -> Json:
     history = [{"role": "user", "content": request[name]}] if type(request[name]) is str else request[name]
     system = list(takewhile(lambda message: message.get("role") == "system", history))
     return {name: [*system, {"role": "user", "content": "Hello."}, *history[len(system) :]]}
-
-
-def _overflow(model: str, window: int, what: str, *, billed: bool) -> ModelError:
-    cure = "for a larger one, start Ollama with OLLAMA_CONTEXT_LENGTH"
-    why = f"{model}: {what} Ollama's window of {window:,} tokens ({cure})"
-    return ModelError(why, Fault.OVERFLOW, billed=billed)
