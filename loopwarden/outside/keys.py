@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping
 
@@ -17,7 +18,7 @@ _PROVIDERS = """
 """
 # There are new providers every month, so an API key counts as one's unless it is known to be for another job.
 _OTHER_SERVICES = """
-    airtable algolia apify arize braintrust brave browserbase chroma cloudflare comet datadog daytona dd e2b
+    airtable algolia apify arize braintrust brave browserbase chroma comet datadog daytona dd e2b
     exa firecrawl honeycomb langchain langfuse langsmith linear logfire mailgun maps notion opik phoenix
     pinecone posthog qdrant resend sendgrid sentry serp serpapi serper stripe supabase tavily twilio wandb
     weaviate youtube
@@ -34,7 +35,9 @@ _SHORTEST_KEY = 12  # a placeholder such as "none" is found in ordinary values
 def provider_keys(env: Mapping[str, str]) -> set[str]:
     """The variables that may hold a model provider's key, under its usual name or as a copy under another."""
     named = {name for name in env if name in KEY_VARIABLES or _names_a_key(name.lower())}
-    keys = [key for name in named if len(key := env[name].strip()) >= _SHORTEST_KEY]
+    # A folder of keys is no key, and PATH may lead through it.
+    values = (env[name].strip() for name in named)
+    keys = [key for key in values if len(key) >= _SHORTEST_KEY and not os.path.isdir(key)]
     copies = (
         name
         for name, value in env.items()

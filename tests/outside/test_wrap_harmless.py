@@ -159,7 +159,7 @@ KEYS = """
     GROQ_API_KEY MISTRAL_API_KEY XAI_API_KEY TOGETHER_API_KEY TOGETHERAI_API_KEY AZURE_OPENAI_API_KEY
     AZURE_API_KEY AZURE_OPENAI_AD_TOKEN FIREWORKS_AI_API_KEY CO_API_KEY HF_TOKEN AWS_BEARER_TOKEN_BEDROCK
     GOOGLE_GENERATIVE_AI_API_KEY CLAUDE_CODE_OAUTH_TOKEN ANTHROPIC_AUTH_TOKEN OPENAI_API_KEY_2 LLM_API_KEY
-    NEW_PROVIDER_API_KEY API_KEY
+    NEW_PROVIDER_API_KEY API_KEY CLOUDFLARE_API_KEY
 """.split()  # noqa: SIM905
 OTHERS = ["GITHUB_TOKEN", "TAVILY_API_KEY", "AZURE_STORAGE_KEY", "HF_HOME", "LLM_MAX_TOKENS", "COCO_KEY"]
 OTHERS += ["AWS_SECRET_ACCESS_KEY", "GOOGLE_APPLICATION_CREDENTIALS", "LANGSMITH_API_KEY"]
@@ -168,6 +168,12 @@ OTHERS += ["AWS_SECRET_ACCESS_KEY", "GOOGLE_APPLICATION_CREDENTIALS", "LANGSMITH
 def environment(tmp_path, *flags):
     done = cli("wrap", *flags, "--", "env", cwd=tmp_path)
     return dict(line.partition("=")[::2] for line in done.stdout.splitlines()), done.stderr
+
+
+def test_a_variable_that_names_a_folder_of_keys_does_not_take_the_paths_through_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("API_KEYS_DIR", str(tmp_path))
+    monkeypatch.setenv("VIRTUAL_ENV", str(tmp_path / ".venv"))
+    assert wrap(["sh", "-c", 'test -n "$VIRTUAL_ENV"']).stop_reason == "completed"
 
 
 @pytest.mark.slow
