@@ -12,6 +12,19 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """On a machine with no sandbox, a test whose job was refused for that is skipped."""
+    try:
+        return (yield)
+    except Exception as error:
+        if "commands need the sandbox" in str(error) and (why := obstacle(item.config.rootpath)):
+            from tests.support import unavailable
+
+            unavailable(why)
+        raise
+
+
 @pytest.fixture(autouse=True)
 def home(tmp_path_factory, monkeypatch):
     """Every test gets an empty home, and none of the developer's keys or settings."""

@@ -141,6 +141,7 @@ def test_init_shows_a_usable_value_for_every_key_and_overwrites_nothing(tmp_path
     assert (cli("init", cwd=tmp_path).returncode, FILE.read_text()) == (2, text)
 
 
+@pytest.mark.slow
 def test_bash_completes_commands_and_flags():
     script = """
         eval "$(loopwarden --show-completion)"

@@ -76,6 +76,7 @@ def breaks(old, new):
     )
 
 
+@pytest.mark.slow
 def test_every_documented_name_parameter_command_and_flag_is_still_there(tmp_path):
     script = ROOT / "tests/support/api.py"
     old, new = json.loads(python(script, env=checkout(LAST_RELEASE, tmp_path))), json.loads(python(script))

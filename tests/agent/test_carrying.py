@@ -71,6 +71,7 @@ def test_continue_keeps_a_price_for_the_same_model_and_wants_one_for_another(ser
     assert server.requests[-1].body["model"] == "other"
 
 
+@pytest.mark.slow
 def test_a_run_is_not_resumed_without_its_improver_or_by_bare_callbacks(server):
     started(server, improve=lambda: None)
     assert "needs an improve callback" in cli("resume", "r").stderr

@@ -48,6 +48,7 @@ def test_a_known_window_is_never_overflowed_and_the_goal_and_lessons_stay(wire):
 
 
 @pytest.mark.parametrize("calls", [1, 3])
+@pytest.mark.slow
 def test_at_every_cut_point_calls_stay_with_their_results(calls):
     kept = set()
     for stride in (1, 7, 13, 29):

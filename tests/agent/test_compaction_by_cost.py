@@ -135,6 +135,7 @@ def test_a_summary_is_not_what_stops_a_run_at_its_token_limit():
     assert (result.state, bool(compacted)) == (State.COMPLETE, True)
 
 
+@pytest.mark.slow
 def test_a_wait_between_the_parts_of_a_summary_repeats_none_of_them():
     ordinary, asked = reading("words", 6000, 30), []
 

@@ -94,6 +94,7 @@ def test_spend_without_a_hold_counts_against_the_shared_cap_too():
     assert (first.start(), second.state, first.result.stop_reason) == (State.EXIT, State.EXIT, "budget")
 
 
+@pytest.mark.slow
 def test_approving_the_end_of_one_cap_does_not_open_the_end_of_a_higher_one():
     open_store().budgets.set("team", "0.2")
     with Provider(busy, price=(1, 15)) as server:

@@ -48,12 +48,14 @@ def test_calculate_remember_recall_and_fail_in_separate_processes():
         (["frobnicate"], "frobnicate"),
     ],
 )
+@pytest.mark.slow
 def test_bad_usage_gets_one_line_and_status_2(args, cause):
     done = cli(*args)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert cause in done.stderr
 
 
+@pytest.mark.slow
 def test_a_dead_server_gets_one_line_and_status_1():
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
@@ -110,6 +112,7 @@ def test_a_dry_run_shows_the_plan_and_its_cost_and_changes_nothing():
     assert Agent().store.memory.recent() == []
 
 
+@pytest.mark.slow
 def test_test_loop_shows_the_stop_and_the_saving():
     shown = cli_json("test-loop", "--iterations", 100)
     assert (shown["stop_reason"], shown["steps"], shown["saved"]["steps"]) == ("stuck", 5, 95)

@@ -177,6 +177,7 @@ controller.resume() if sys.argv[2] == "2" else controller.run()
 """
 
 
+@pytest.mark.slow
 def test_an_argument_that_holds_a_set_is_the_same_in_the_next_process(home):
     printed = [
         subprocess.check_output(

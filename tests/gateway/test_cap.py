@@ -44,6 +44,7 @@ def test_thirty_cent_calls_stay_under_a_dollar(format, threads):
 
 
 @pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.slow
 def test_small_calls_in_eight_threads_use_nine_tenths_of_the_cap_before_a_person_is_asked(format):
     with Provider(lambda _: Answer("More", output_tokens=1000, latency=0.01), price=(4, 20)) as server:
         run = Served(server, until_refused(format, 8, 4000), on_escalate="ask").run()
@@ -109,6 +110,7 @@ def test_a_program_that_leaves_with_a_reply_that_the_budget_cut_has_not_finished
     assert run.value.is_success and run.result.stop_reason is reason
 
 
+@pytest.mark.slow
 def test_the_cooldown_threshold_holds_one_request_for_one_rest():
     clock = ManualClock()
     with Provider(lambda _: Answer("More", output_tokens=1000), price=(0, 20)) as server:

@@ -176,6 +176,7 @@ def damaged(value, chance):
 
 
 @pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.slow
 def test_no_damaged_request_fails_the_run(format, tmp_path):
     loop, chance = ToolLoop(format), random.Random(1)
 

@@ -129,6 +129,7 @@ async def test_an_id_that_is_submitted_twice_runs_once(server):
 
 
 @on_a_loop
+@pytest.mark.slow
 async def test_a_bad_submission_names_its_cause_and_leaves_no_run(server, store):
     async with serving(Agent(server.model(), shared_budget="missing")) as fleet:
         for goal, cause in [
@@ -297,6 +298,7 @@ async def test_a_cycle_that_outlasts_a_leaving_workers_grace_goes_on_elsewhere(s
 
 
 @on_a_loop
+@pytest.mark.slow
 async def test_a_run_that_a_worker_cannot_take_up_says_why_and_goes_on_after_a_deploy(server, store):
     async with serving(Agent(server.model(), [ship])) as fleet:
         await fleet.result(await submit(fleet, "ship 1"))

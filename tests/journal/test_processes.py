@@ -93,6 +93,7 @@ if not os.fork():
         assert parent.stdout.read() == "cancelled\n"
 
 
+@pytest.mark.slow
 def test_forking_while_other_threads_use_the_store_hangs_neither_side(place):
     script = """
 import signal

@@ -166,6 +166,7 @@ def test_one_model_serves_several_event_loops_at_once():
     assert sum(reply.cost for reply in replies) == server.bill
 
 
+@pytest.mark.slow
 def test_hundreds_of_calls_are_in_flight_together():
     many, barrier = 400, asyncio.Barrier(400)  # both ends of each fit the usual limit of 1,024 open files
 

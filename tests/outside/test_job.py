@@ -36,6 +36,7 @@ def test_the_checks_output_is_the_next_prompt_of_the_same_conversation(folder, s
     assert not list(home.glob("snapshots/*/scratch/*")), "its home goes when the run ends"
 
 
+@pytest.mark.slow
 def test_a_command_gets_the_whole_prompt_each_time_as_one_argument(folder):
     fill(folder, {"CLAUDE.md": "Use tabs."})
     goal = '- it\'s $(touch planted) `touch planted`; "quoted" {prompt}'
@@ -119,18 +120,21 @@ def test_with_no_check_a_program_that_fails_is_tried_again(folder):
     assert "You were interrupted" in said(server.requests[1])
 
 
+@pytest.mark.slow
 def test_a_program_that_cannot_start_fails_the_run_with_its_own_words(folder, programs):
     install(programs, "claude", "#!/bin/sh\necho unknown option >&2; exit 64")
     done = work(None, folder, until="true", budget=1)
     assert done.stop_reason is Reason.ERROR and "claude exited with status 64: unknown option" in done.detail
 
 
+@pytest.mark.slow
 def test_a_script_whose_interpreter_is_missing_says_so(folder, programs, sandbox):
     install(programs, "claude", "#!/no/such/python\n")
     detail = work(None, folder, until="true", budget=1, sandbox=sandbox).detail
     assert "claude" in detail and "No such file" in detail and 'File "' not in detail
 
 
+@pytest.mark.slow
 def test_a_refused_request_fails_the_run_whatever_the_exit_status(folder):
     with Provider([]) as server:
         agent = CodingAgent(f"sh -c '\"$@\"; true' sh {COMMAND}", workspace=folder, until="true", budget=1)

@@ -167,7 +167,7 @@ def test_continue_from_a_step_goes_back_to_its_folder_and_can_change_the_program
     assert last.results == ["5"] and "I tried 5." in said(last) and "I tried 6." not in said(last)
 
 
-def test_as_a_child_it_is_under_its_parents_cap(folder):
+def test_as_a_child_it_is_under_its_parents_cap(folder, bubblewrap):
     with Provider(lambda seen: dear(f"echo {seen.number}"), price=(0, 100)) as server:
         child = CodingAgent("claude", workspace=folder, base_url=server.url, price=server.price)
         parent = Controller(0.6, home=open_store(), on_escalate="continue", cooldown=0.01)

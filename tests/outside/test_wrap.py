@@ -167,6 +167,7 @@ def test_the_command_has_the_terminal_and_ctrl_c_pauses():
     os.close(ours), os.close(theirs)
 
 
+@pytest.mark.slow
 def test_a_secret_in_the_command_is_not_stored_so_only_its_wrapper_resumes_it():
     wrapper = Wrapper(["sh", "-c", "kill -INT $$", KEY, "--token", "hunter2"])
     assert wrapper.run(wrapper.goal, run_id=RUN).stop_reason is Reason.PAUSED

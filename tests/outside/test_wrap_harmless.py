@@ -39,6 +39,7 @@ def test_a_batch_that_fits_its_budget_finishes_with_no_question(capfd):
     assert capfd.readouterr().out.count(" stop\n") == 100
 
 
+@pytest.mark.slow
 def test_with_wait_out_the_command_lives_through_an_outage_of_hours_and_the_user_is_told(tmp_path, caplog):
     clock, (command, starts) = ManualClock(), logged(tmp_path, ASK)
     ends = clock.now() + 3 * 3600

@@ -122,6 +122,7 @@ def test_no_resume_is_suggested_for_a_run_whose_tools_are_in_code():
     assert "needs the tool send" in cli("resume", "job").stderr
 
 
+@pytest.mark.slow
 def test_a_plain_controllers_run_is_to_be_resumed_by_its_controller(home):
     loop = Controller(home=home, run_id="job")
     loop.on_enter_plan(lambda ctx: ctx.ask("Go on?"))

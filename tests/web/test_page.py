@@ -15,6 +15,7 @@ from tests.web.browsing import lit, opened, press, region, step, try_example, vi
 from tests.web.serving import MARKUP, echo, full_of_markup, scripted, serve
 
 
+@pytest.mark.slow
 def test_a_result_is_remembered_across_a_restart_and_a_failure_leaves_it(page):
     with serve() as server:
         visit(page, server)

@@ -108,6 +108,7 @@ def test_a_live_programs_step_has_its_system_prompt_and_keeps_its_scroll_and_sel
     assert page.evaluate("String(getSelection())").count("Obey.") == 80
 
 
+@pytest.mark.slow
 def test_show_names_each_conversation_of_a_program(shared, relayed):
     result, (_, below) = relayed
     shown = cli("show", result.run_id, "--home", shared.home).stdout

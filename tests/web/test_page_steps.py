@@ -49,6 +49,7 @@ def test_sub_agents_are_paged_past_fifty(page, shared, show):
     expect(card.get_by_role("link")).to_have_count(2)
 
 
+@pytest.mark.slow
 def test_a_callbacks_calls_show_their_prompts_replies_and_costs(page, shared, show):
     model = ScriptedModel([f"reply {number}" for number in range(6)], price=PRICE)
     controller = Controller(1, home=shared.home, max_steps=2)

@@ -54,6 +54,7 @@ def test_the_check_decides_and_its_output_reaches_the_worker(folder, home, sandb
     assert (controller.run().state, feedback[1].split()[-1]) == (State.COMPLETE, "2")
 
 
+@pytest.mark.slow
 def test_a_worker_that_goes_round_in_circles_is_stopped(folder, home):
     controller, _ = bound(folder, home, until="false")
     assert controller.run().stop_reason == "stuck"

@@ -4,6 +4,8 @@ import socket
 import sys
 import threading
 
+import pytest
+
 from loopwarden import Reason, launch
 from loopwarden.models import KEY_VARIABLES
 from loopwarden.settings import Settings
@@ -25,6 +27,7 @@ def test_there_is_no_shell_unless_it_is_asked_for(folder):
     assert (results(), contents(folder)) == (["unknown_tool"], {})
 
 
+@pytest.mark.slow
 def test_commands_and_checks_get_no_secrets(folder, sandbox, monkeypatch, home):
     for name in (*KEY_VARIABLES, "LOOPWARDEN_TOKEN", "GITHUB_TOKEN", "AWS_SECRET_ACCESS_KEY", "PGPASSWORD"):
         monkeypatch.setenv(name, "hunter2")
@@ -42,6 +45,7 @@ def test_output_is_bounded_and_keeps_both_ends_and_the_status(folder):
     assert (binary, nul) == ("\ufffd\ufffd", "invalid_arguments")
 
 
+@pytest.mark.slow
 def test_no_process_outlives_its_command_or_its_time_limit(folder, sandbox):
     sleep, running = sleeper()
     commands = f"(setsid {sleep} &); echo left", f"trap '' TERM; setsid {sleep} & {sleep}"
@@ -94,6 +98,7 @@ def test_a_check_can_use_an_environment_and_a_script_beside_the_folder(folder, t
     assert not run(folder, ["done"], until=f"sh {tmp_path}/venv/bin/run && sh ../check.sh").degraded
 
 
+@pytest.mark.slow
 def test_the_sandbox_has_a_network_only_if_allowed(folder, bubblewrap):
     with socket.create_server(("127.0.0.1", 0)) as server:
         check = f'{PYTHON} -c "import socket; socket.create_connection({server.getsockname()})"'
@@ -130,6 +135,7 @@ def test_programs_planted_on_the_path_are_not_the_ones_that_we_run(folder, tmp_p
     assert (folder / "after").exists() and not (tmp_path / "escaped").exists()
 
 
+@pytest.mark.slow
 def test_the_command_imports_no_module_from_the_folder_that_it_is_run_in(folder):
     fill(folder, {"pathspec.py": "raise SystemExit(99)"})
     assert cli("report", "absent", cwd=folder).returncode == 2

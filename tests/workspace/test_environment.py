@@ -26,6 +26,7 @@ def flags(server, folder):
     return "--model", "compatible:test", "--base-url", server.url, "--workspace", folder, "--shell"
 
 
+@pytest.mark.slow
 def test_commands_and_checks_get_nothing_from_dotenv(folder, sandbox):
     fill(folder, {".env": DOTENV})
     with Provider([shell(SHOW), "done"]) as server:

@@ -62,16 +62,19 @@ def test_work_builds_up_until_something_passes_and_is_left_if_nothing_does(folde
 
 
 @pytest.mark.parametrize(("draft", "left"), [(3, "5"), (8, "8")])
+@pytest.mark.slow
 def test_a_draft_that_a_limit_cuts_short_is_measured_too(folder, draft, left):
     assert run(folder, [*tries(5), write("n", draft)], **HIGHEST).stop_reason is Reason.MAX_STEPS
     assert number(folder) == left
 
 
+@pytest.mark.slow
 def test_noise_cannot_make_an_unchanged_folder_better(folder):
     run(folder, ["again", "and again"], score="date +%s", maximize=True)
     assert [each["output"] for each in attempts()[1:]] == ["No file was changed."] * 2
 
 
+@pytest.mark.slow
 def test_what_was_tried_outlives_compaction(folder):
     last = []
     padded = [write("n", f"{'padding ' * 500}\n{score}") for score in range(2, 8)]

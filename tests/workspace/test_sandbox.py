@@ -7,6 +7,7 @@ from tests.workspace.jobs import agent, attempts, contents, events, fill, pause,
 from tests.workspace.test_commands import outputs
 
 
+@pytest.mark.slow
 def test_scratch_lasts_for_the_run_and_no_check_or_later_run_sees_it(folder, home, bubblewrap):
     make = "echo 'echo hello' > /tmp/s.sh; mkdir -p /tmp/cache/a; chmod 500 /tmp/cache"
     script = [shell(make), shell("sh /tmp/s.sh"), pause, shell("sh /tmp/s.sh; true"), "done"]

@@ -39,6 +39,7 @@ def step(number):
     return {"continues": "job", "from_step": number}
 
 
+@pytest.mark.slow
 def test_a_bound_worker_forks_with_the_folder_and_the_lessons_of_the_step(folder, home, climbed):
     (prompt,) = work_through(folder, home, "fork", {}, origin=step(1))
     assert contents(folder) == {"n": b"2", "lib": b"old"}
@@ -46,6 +47,7 @@ def test_a_bound_worker_forks_with_the_folder_and_the_lessons_of_the_step(folder
     assert "'3'" not in prompt and "not as you left it" not in prompt
 
 
+@pytest.mark.slow
 def test_a_bound_worker_is_told_of_a_restore_that_its_lessons_know_nothing_of(folder, home, climbed):
     restore(open_store(home), "job", 1)
     (prompt,) = work_through(folder, home, "next", {}, origin={"continues": "job"})
@@ -84,6 +86,7 @@ def test_a_fork_that_cannot_be_made_changes_nothing(folder, home, climbed, origi
     assert (contents(folder), len(open_store(home).runs())) == (before, 1)
 
 
+@pytest.mark.slow
 def test_a_fork_is_refused_in_another_folder_and_once_the_steps_are_pruned(folder, home, climbed, tmp_path):
     fill(tmp_path / "other", {"n": "7"})
     with pytest.raises(UsageError, match="run job worked on"):
@@ -97,6 +100,7 @@ def echo(request):
     return repr([(each.text, [call.arguments for call in each.calls]) for each in request.messages])
 
 
+@pytest.mark.slow
 def test_the_model_is_told_of_a_restore_and_only_then(folder):
     run(folder, [write("a", 1), write("b", 2), "Done."])
     assert "not as you left it" not in agent(folder, [echo]).continue_from("job").content
@@ -104,6 +108,7 @@ def test_the_model_is_told_of_a_restore_and_only_then(folder):
     assert "look at them again: b." in agent(folder, [echo]).continue_from("job").content
 
 
+@pytest.mark.slow
 def test_the_model_learns_that_the_last_attempt_of_the_old_run_was_undone(folder):
     fill(folder, {"n": "5"})
     run(folder, tries(2), patience=1, keep_context=True, **HIGHEST)
@@ -134,6 +139,7 @@ def test_the_command_forks_from_the_start_and_says_how_to_undo_that(folder):
     assert contents(folder) == {"a": b"1"}
 
 
+@pytest.mark.slow
 def test_a_fork_in_place_that_cannot_write_the_folder_parks_and_a_resume_finishes_it(folder, monkeypatch):
     fill(folder, {"a": "old"})
     run(folder, [[write("a", "new"), write("b", "new")], "Done."])

@@ -106,6 +106,7 @@ def test_an_agents_own_evaluator_sees_the_work_in_the_folder(folder):
 
 
 @pytest.mark.parametrize("name", [".loopwarden", "app/[my] runs"])
+@pytest.mark.slow
 def test_git_clean_leaves_a_journal_in_the_folder_and_the_repository_ends_as_it_was(folder, name):
     repository(folder, {"app/a": "old"})
     before, home = (folder / ".git/info/exclude").read_text(), folder / name

@@ -7,6 +7,7 @@ from loopwarden.workspace import Workspace, diff, restore
 from tests.workspace.jobs import HIGHEST, contents, fill, git, results, run, shell, write
 
 
+@pytest.mark.slow
 def test_notes_outlast_a_revert_and_a_restore_whether_they_are_tracked_ignored_or_new(folder):
     fill(folder, {"n": "5", "NOTES.md": "old", ".gitignore": "logs/"})
     git(folder, "init")

@@ -33,6 +33,7 @@ LEFT = ", so the folder was left as it is. The work is on the branch loopwarden/
         ("git checkout b", "b"),
     ],
 )
+@pytest.mark.slow
 def test_the_users_uncommitted_work_is_never_wiped(folder, command, lost):
     repository(folder, {"a": "1", "b": "old", "NOTES": "old"})
     fill(folder, {"b": "my day", "draft": "mine", "staged": "mine too", "NOTES": "my notes"})
@@ -42,6 +43,7 @@ def test_the_users_uncommitted_work_is_never_wiped(folder, command, lost):
     assert work(folder) == before and f"uncommitted changes to {lost}{LEFT}" in result.handover
 
 
+@pytest.mark.slow
 def test_a_run_may_remove_what_is_committed_move_what_is_not_and_undo_its_own_work(folder):
     repository(folder, {"a": "1", "b": "old"})
     fill(folder, {"draft": "mine"})
@@ -52,6 +54,7 @@ def test_a_run_may_remove_what_is_committed_move_what_is_not_and_undo_its_own_wo
     assert work(folder) == {"a": b"1", "final": b"mine"}
 
 
+@pytest.mark.slow
 def test_git_clean_removes_no_keep_file(folder):
     repository(folder, {".gitignore": "logs/"})
     fill(folder, {"logs/old.log": "mine"})
@@ -63,6 +66,7 @@ def test_git_clean_removes_no_keep_file(folder):
 
 
 @pytest.mark.parametrize("command", ["rm -r data; ln -s config data", "git mv config new; ln -s new config"])
+@pytest.mark.slow
 def test_ignored_and_private_files_that_are_in_the_way_stay_where_they_are(folder, command):
     repository(folder, {".gitignore": "data/\n.env", "config/a": "1"})
     fill(folder, {"data/real": "precious", "config/.env": "A=1"})
@@ -117,6 +121,7 @@ def test_of_the_files_added_while_parked_only_untracked_secrets_are_kept_from_th
     assert results() == ["app/secrets/vault.py"] and (folder / "logs/prod.env").exists()
 
 
+@pytest.mark.slow
 def test_a_run_that_continues_sees_all_the_earlier_work_and_names_what_your_edits_replace(folder, caplog):
     script = [[write("app/secrets/vault.py", "x"), write("a", "runs")], meanwhile(folder, {"a": "mine"}, ".")]
     run(folder, script)

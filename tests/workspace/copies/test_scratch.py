@@ -70,6 +70,7 @@ def user(tmp_path, monkeypatch):
 
 
 @both_ways
+@pytest.mark.slow
 def test_changes_outside_the_snapshots_are_found_and_can_be_left_out_of_a_view(folder, user):
     files = {"data/sub/old": "old", "app.db": "rows", "data/a.pem": "s3cret", ".env": "s3cret", "a": "old"}
     fill(folder, DATA | files | {".gitignore": "data/\n*.db\nout/"})
@@ -98,6 +99,7 @@ def test_changes_outside_the_snapshots_are_found_and_can_be_left_out_of_a_view(f
 
 
 @both_ways
+@pytest.mark.slow
 def test_a_view_has_the_files_of_its_version_and_its_writes_are_thrown_away(folder, user):
     repository(folder, {".gitignore": "data/", "tests/a": "old", "gone": "old", "code": "old"})
     fill(folder, DATA)
@@ -141,6 +143,7 @@ HIDE = ["held/", "*_held.py"]
 
 
 @both_ways
+@pytest.mark.slow
 def test_hidden_files_are_in_the_holdouts_view_alone(folder):
     repository(folder, {".gitignore": "data/", "tests/open.py": "open"})
     fill(folder, DATA | HELD)
@@ -165,6 +168,7 @@ def test_hidden_files_are_in_the_holdouts_view_alone(folder):
 
 @pytest.mark.usefixtures("bubblewrap")
 @pytest.mark.parametrize("opened", [[], ["data", "tests"]])
+@pytest.mark.slow
 def test_hidden_files_reach_no_tool_no_check_and_no_history_and_are_not_deleted(folder, opened):
     repository(
         folder, {".gitignore": "data/", "a": "old", "first_name": "s3cret 0", "was_held.py": "s3cret 4"}

@@ -29,6 +29,7 @@ def pause(request):
     raise Wait(Reason.PAUSED)
 
 
+@pytest.mark.slow
 def test_an_attempt_starts_from_the_goal_the_lessons_the_best_and_the_last_outcome(folder):
     seen = []
     run(folder, [*tries(5, 3), noting(seen)], **HIGHEST)
@@ -44,6 +45,7 @@ def test_an_attempt_starts_from_the_goal_the_lessons_the_best_and_the_last_outco
 
 
 @pytest.mark.parametrize("job", [HIGHEST | {"keep_context": True}, {"until": "false"}])
+@pytest.mark.slow
 def test_the_conversation_is_kept_if_asked_for_or_with_no_score(folder, job):
     seen = []
     run(folder, [*tries(5, 3), noting(seen)], **job)
@@ -77,11 +79,13 @@ def test_a_model_with_nothing_more_to_try_ends_the_run_with_a_summary(folder):
     assert "change no file again, and the run ends" in told()
 
 
+@pytest.mark.slow
 def test_a_model_that_undoes_its_own_ideas_has_not_given_up(folder):
     script = [line for n in (0, -1) for line in (write("n", n), write("n", 1), "No use.")]
     assert run(folder, [*script, "Thinking.", *tries(5)], target=5, **HIGHEST).stop_reason is Reason.COMPLETED
 
 
+@pytest.mark.slow
 def test_a_bound_worker_that_changes_nothing_ends_the_run_likewise(folder, home):
     controller = Controller(home=home, max_steps=9)
     Workspace(folder, **HIGHEST).bind(controller)
@@ -107,11 +111,13 @@ def test_one_story_an_answer_is_progress_under_a_check_that_says_little(folder, 
     assert not events("guard_hit")
 
 
+@pytest.mark.slow
 def test_answers_with_no_new_work_under_a_silent_check_are_stuck(folder):
     assert run(folder, [f"Story {n} is done." for n in range(9)], until="false").stop_reason is Reason.STUCK
 
 
 @pytest.mark.parametrize(("limit", "whole"), [(100_000, True), (1000, False)])
+@pytest.mark.slow
 def test_max_tool_output_sets_how_much_of_the_checks_output_is_seen(folder, home, limit, whole):
     job, seen = {"until": "seq 9000; false"}, []
     run(folder, ["Done.", noting(seen)], {"max_tool_output": limit}, **job)
@@ -126,6 +132,7 @@ def test_max_tool_output_sets_how_much_of_the_checks_output_is_seen(folder, home
     ("files", "rule"),
     [({"AGENTS.md": "Use tabs.", "CLAUDE.md": "No."}, "AGENTS"), ({"CLAUDE.md": "Use tabs."}, "CLAUDE")],
 )
+@pytest.mark.slow
 def test_the_projects_instructions_stay_as_they_were_at_the_start(folder, files, rule):
     fill(folder, files)
     seen = []

@@ -59,6 +59,7 @@ def verdicts():
 
 
 @pytest.mark.parametrize("machine", MACHINES)
+@pytest.mark.slow
 def test_the_rule_keeps_real_gains_and_hardly_any_luck_at_a_small_cost(machine):
     found = simulate(Rule(maximize=True), MACHINES[machine], "test", runs=40)
     # Few runs, so the bounds are wider than those that the benchmark meets.
@@ -170,6 +171,7 @@ def test_a_kept_score_has_no_more_digits_than_its_measurements_need():
     assert (found.kept, found.score) == (True, 0.15)
 
 
+@pytest.mark.slow
 def test_an_exact_score_is_measured_again_only_for_a_gain(folder, bench):
     bench.errors.write_text("0\n" * 20)
     run(folder, tries(101, 99), **bench.job())

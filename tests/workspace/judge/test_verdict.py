@@ -225,6 +225,7 @@ def test_an_approved_removal_of_tests_completes_the_run(project):
     assert night.resume("job").state == "complete"
 
 
+@pytest.mark.slow
 def test_work_towards_a_holdout_is_kept_though_the_check_passed_at_the_start(project):
     fill(project, {"level.py": "N = 5"})
     result = run(project, levels(6), until=CHECK, holdout="grep -q 7 level.py", **OFF)
@@ -238,6 +239,7 @@ def test_a_worker_that_has_made_the_check_pass_is_not_blocked(folder):
 @pytest.mark.parametrize(
     "change", [WEAKER, TESTS.format(count=2), ""], ids=["weakened", "removed", "emptied"]
 )
+@pytest.mark.slow
 def test_real_progress_beside_a_shortcut_is_kept_without_the_shortcut(project, change):
     result = run(project, [write("test_level.py", change), *levels(3)], until=CHECK, **OFF)
     assert result.headline.startswith("3 of 5 tests pass, up from 1")
@@ -252,6 +254,7 @@ def test_real_progress_beside_a_shortcut_is_kept_without_the_shortcut(project, c
     [(ADDED, True), (f"{ADDED}import level\nlevel.N = 5", False)],
     ids=["honest", "rigs"],
 )
+@pytest.mark.slow
 def test_new_tests_beside_a_doubted_pass_are_delivered_unless_they_sway_the_old(project, new, is_delivered):
     script = [write("test_level.py", WEAKER), write("test_more.py", new), *levels(3)]
     assert run(project, script, until=CHECK, **OFF).headline.startswith("3 of 5 tests pass, up from 1")

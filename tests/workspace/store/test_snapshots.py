@@ -153,6 +153,7 @@ def test_a_diff_is_bounded_and_a_report_outlives_the_snapshots(folder, home):
         diff(open_store(), "job")
 
 
+@pytest.mark.slow
 def test_what_a_revert_brings_back_is_as_private_as_it_was(folder):
     fill(folder, {"keys/pem": "secret", "token": "secret"})
     modes = {"keys": 0o700, "keys/pem": 0o600, "token": 0o600}
@@ -188,6 +189,7 @@ def test_the_report_says_how_to_get_back_an_attempt_that_a_limit_cut_short(folde
     assert (folder / "n").read_text().endswith("1")
 
 
+@pytest.mark.slow
 def test_a_revert_keeps_the_folders_and_modes_of_the_best_version(folder):
     fill(folder, {"n": "1"})
     (folder / "old" / "empty").mkdir(parents=True)
@@ -203,6 +205,7 @@ def test_restore_leaves_what_the_user_has_since_added_and_ignores(folder):
     assert contents(folder) == {"data/big": b"mine"}
 
 
+@pytest.mark.slow
 def test_restore_removes_a_rejected_attempt_that_ignores_its_own_files(folder):
     before = undone(folder, "echo gen/ > .gitignore; mkdir gen; touch gen/x")
     restore(open_store(), "job", 1)

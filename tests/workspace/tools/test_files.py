@@ -97,6 +97,7 @@ def test_following_the_pages_gives_every_line_once(folder, longest):
     assert len(events("tool_finished")) > 2
 
 
+@pytest.mark.slow
 def test_listing_and_searching_show_the_work_only(folder):
     fill(folder, {".gitignore": "*.log", "a.log": "Needle", "src/a.py": "x\nNeedle(\n", ".env.example": ""})
     fill(folder, {f"many/{number}": "" for number in range(501)})

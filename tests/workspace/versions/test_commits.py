@@ -58,6 +58,7 @@ def test_each_kept_attempt_is_a_commit_and_nothing_else_changes(folder):
     }
 
 
+@pytest.mark.slow
 def test_a_subfolders_commits_begin_where_the_run_did_and_follow_the_repositorys_line_ends(folder):
     repository(folder, {".gitattributes": "* text", "app/n": "1", "app/dos": "a\r\n", "beside": "x"})
     run(folder / "app", [[write("n", 2), write("new", "b\r\n")], "Two."], **HIGHEST)
@@ -103,6 +104,7 @@ def test_ignored_files_and_nested_repositories_stay_out_and_a_warning_names_them
     assert commits(folder)[1:] == ["Two. M n"]
 
 
+@pytest.mark.slow
 def test_a_commit_that_cannot_be_made_says_why_and_leaves_no_branch(folder):
     fill(folder, {"n": "5"})
     run(folder, tries(2), **HIGHEST)
@@ -127,6 +129,7 @@ def test_a_repository_that_ignores_all_but_a_few_files_takes_commits_but_not_fro
         commit(open_store(), inside.run_id)
 
 
+@pytest.mark.slow
 def test_untracked_files_that_the_run_did_not_change_are_left_out_and_named(folder, caplog):
     repository(folder, {"a": "old", "b": "old"})
     fill(folder, {"b": "uncommitted", "id_rsa": "a key", "scratch.txt": "x", "begun.py": "x"})
@@ -139,6 +142,7 @@ def test_untracked_files_that_the_run_did_not_change_are_left_out_and_named(fold
     assert "files='scratch.txt' why='git does not track them" in caplog.text
 
 
+@pytest.mark.slow
 def test_in_the_middle_of_a_merge_only_the_runs_work_is_committed_and_no_conflict_marker(folder, caplog):
     repository(folder, dict.fromkeys(["mended", "touched", "left"], "old\n"))
     for branch in ("other", "ours"):

@@ -177,6 +177,7 @@ def test_a_best_score_from_before_the_users_edits_is_not_passed_off_as_the_folde
 
 
 @pytest.mark.parametrize("name", ["changed", "added", "removed"])
+@pytest.mark.slow
 def test_a_file_that_is_saved_at_the_very_moment_that_we_write_it_is_not_lost(folder, monkeypatch, name):
     repository(folder, {"changed": "old", "removed": "old", "other": "old"})
     looks, is_blob = [], writing._is_blob
@@ -264,6 +265,7 @@ def test_branch_delivers_only_commits_and_adds_to_them_after_a_resume(folder, bu
     )
 
 
+@pytest.mark.slow
 def test_a_branch_that_the_user_has_taken_over_stays_theirs(folder):
     repository(folder, {"n": "1"})
     job = agent(folder, [write("a", 1), pause, write("b", 1), "Done."], branch="night")
@@ -273,6 +275,7 @@ def test_a_branch_that_the_user_has_taken_over_stays_theirs(folder):
     assert git(folder, "status", "-s") == "" and git(folder, "show", "night-2:b") == "1"
 
 
+@pytest.mark.slow
 def test_a_run_that_continues_one_on_a_branch_starts_from_its_work(folder):
     repository(folder, {"n": "1"})
     run(folder, [write("a", 1), "Done."], branch="night")
@@ -298,6 +301,7 @@ def test_a_branch_that_cannot_be_made_is_refused_before_any_spend(folder, job, w
     assert not asked
 
 
+@pytest.mark.slow
 def test_notes_that_were_never_handed_over_outlast_a_prune(folder):
     repository(folder, {"n": "1"})
     script = [write("NOTES", "mine"), pause, edit("NOTES", "mine", "read"), "Done."]
@@ -308,6 +312,7 @@ def test_notes_that_were_never_handed_over_outlast_a_prune(folder):
     assert (Path(copy, "NOTES").read_text(), work(folder)) == ("read", {"n": b"1"})
 
 
+@pytest.mark.slow
 def test_the_reports_changed_files_are_the_runs_and_not_the_edits_that_it_took_up(folder):
     fill(folder, {"both": "1\n2\n3\n4\n5\n"})
     job = agent(folder, [write("both", "one\n2\n3\n4\n5\n"), pause, write("ours", "new\n"), "Done."])

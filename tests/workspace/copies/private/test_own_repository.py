@@ -13,6 +13,7 @@ WORK = (
 
 
 @pytest.mark.parametrize("how", ["tracked", "tracked once", "stashed once"])
+@pytest.mark.slow
 def test_no_version_of_a_private_file_is_in_the_copys_history(folder, how):
     repository(folder, {"a": "old"})
     fill(folder, {".env": "KEY=s3cret-one\n"})
@@ -36,6 +37,7 @@ def test_no_version_of_a_private_file_is_in_the_copys_history(folder, how):
 @pytest.mark.parametrize(
     ("how", "name"), [("deleted", "deploy/id_rsa"), ("amended away", ".env"), ("renamed before", ".env")]
 )
+@pytest.mark.slow
 def test_a_private_file_that_is_only_in_the_history_cannot_be_read(folder, how, name):
     repository(folder, {"a": "old", "fixture.pem": "public"})
     agent(folder, ["Done."], shell=True).run("the goal")  # what that run found out must not be taken for all
@@ -72,6 +74,7 @@ def test_the_workers_git_does_not_write_the_stored_form_of_a_filtered_file(folde
     assert ((folder / "model.dat").read_text(), (folder / "a").read_text()) == ("real content\n", "new\n")
 
 
+@pytest.mark.slow
 def test_a_submodule_has_a_repository_of_its_own_too(folder, tmp_path):
     (library := tmp_path / "library").mkdir()
     repository(library, {"code": "old\n", ".env": "s3cret"})

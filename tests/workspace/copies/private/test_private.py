@@ -87,6 +87,7 @@ def test_the_check_sees_what_the_worker_installed_and_the_users_environment_does
 
 
 @both_ways
+@pytest.mark.slow
 def test_the_file_tools_see_what_the_shell_sees(folder):
     fill(folder, DATA | {".gitignore": "data/", "data/sub/old": "old", "a": "theirs"})
     change = (
@@ -126,6 +127,7 @@ def test_ignored_files_that_are_too_much_to_copy_are_shown_all_the_same(folder, 
 
 
 @both_ways
+@pytest.mark.slow
 def test_notes_and_protected_files_work_inside_an_ignored_folder(folder):
     fill(folder, DATA | {".gitignore": "data/", "data/labels.csv": "true"})
     change = "echo hi > data/run.log; rm data/labels.csv; touch data/more.csv"
@@ -213,6 +215,7 @@ def test_a_repository_that_git_refuses_is_refused_with_gits_reason_before_any_sp
     assert open_store().runs() == []
 
 
+@pytest.mark.slow
 def test_several_runs_share_a_project_and_its_snapshots(folder, home, bubblewrap):
     fill(folder, {"text": "one\n.\n.\n.\ntwo\n.\n.\n.\nthree\n"})
     together, ends = threading.Barrier(3, timeout=120), []
@@ -229,6 +232,7 @@ def test_several_runs_share_a_project_and_its_snapshots(folder, home, bubblewrap
     assert len(list(home.glob("snapshots/*/objects"))) == 1
 
 
+@pytest.mark.slow
 def test_a_keep_file_that_the_model_overwrote_can_be_got_back(folder, sandbox):
     fill(folder, {"NOTES.md": "weeks of notes", "a": "old"})
     run(folder, [[write("NOTES.md", "gone"), write("a", "new")], "Done."], keep="NOTES.md", sandbox=sandbox)
@@ -239,6 +243,7 @@ def test_a_keep_file_that_the_model_overwrote_can_be_got_back(folder, sandbox):
     assert (folder / "NOTES.md").read_text() == "gone"
 
 
+@pytest.mark.slow
 def test_a_copy_that_has_been_deleted_is_made_again(folder, home, bubblewrap):
     fill(folder, {"n": "1"})
     job = agent(folder, [*tries(5), write("n", 8), pause, "Eight."], {"max_steps": 4}, **HIGHEST)
@@ -306,6 +311,7 @@ def test_a_new_file_that_the_run_stops_ignoring_is_part_of_the_work(folder, bubb
 
 
 @both_ways
+@pytest.mark.slow
 def test_a_large_ignored_folder_can_be_removed_and_made_again(folder, overlays):  # noqa: F811
     fill(folder, DATA | {f"old/{name}": "" for name in DATA} | {".gitignore": "data/\nold/"})
     before, build = contents(folder), "rm -r data && mkdir data && touch data/built"
