@@ -255,9 +255,9 @@ class Job:
                 await self._open_copy(ctx)
                 if ctx.evaluation and ctx.evaluation.done:  # the work has been judged, and stays as it is
                     return
+                await self.copy.take_up_edits()  # before any command, which could change them
                 if progress.continues and not (progress.judged.current or ctx.cycle):
                     await self._take_over(progress.continues)
-                await self.copy.take_up_edits()
                 if not progress.judged.current and (
                     progress.delivers_the_best or (self.options.until and not ctx.cycle)
                 ):

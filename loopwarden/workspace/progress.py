@@ -232,8 +232,8 @@ class Progress:
                 self._ruling(note)
             case record.Blocked():
                 judged.blocked_at = entry.step
-            case record.ScoreUnit(command, unit):
-                judged.units = judged.units | {command: unit}
+            case record.ScoreUnit(source, unit):
+                judged.units = judged.units | {source: unit}
             case record.Undone():
                 self.strayed, self.has_undone = False, True
             case record.Excluded(paths=paths):

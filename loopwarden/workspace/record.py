@@ -182,9 +182,10 @@ class Blocked:
 
 @dataclass(frozen=True)
 class ScoreUnit:
-    """This command's scores are counted in this unit, which was that of its first."""
+    """The scores from this source are counted in this unit, which was that of the first."""
 
-    command: str
+    source: str
+    """The command, with the metric if one was named."""
     unit: str
 
 

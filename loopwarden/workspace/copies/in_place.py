@@ -22,7 +22,7 @@ from loopwarden.workspace.copies.copy import Copy
 from loopwarden.workspace.copies.head_start import make_own_folder
 from loopwarden.workspace.copies.outer import private_around
 from loopwarden.workspace.copies.shield import Shield
-from loopwarden.workspace.copies.spares import Spares
+from loopwarden.workspace.copies.spares import Damage, Spares
 from loopwarden.workspace.progress import Stage
 from loopwarden.workspace.record import Changed, Delivered, Undone
 from loopwarden.workspace.store.git import ShouldStop
@@ -55,9 +55,7 @@ class InPlace(Copy):
         text = "The run worked in the folder itself."
         if self.progress.has_undone:
             text += " The report names the changes that it undid, in case any were yours."
-        if not self.opened.part_of:  # else its list goes on
-            await blocking(Shield(self.snapshots, self.own).take_down)
-        damage = await blocking(self._spares.settle)
+        damage = await blocking(self._end_session)
         if damage.saved:
             text += f" Ignored files were changed or removed: {listed(damage.saved)}."
             text += f" Until you prune, the earlier ones are in {', '.join(map(str, damage.places))}."
@@ -66,6 +64,7 @@ class InPlace(Copy):
         self.note(Delivered(text, self.progress.result, self.opened.kept))
 
     def clear(self) -> None:
+        self._end_session()  # a run that was refused has had no hand-over
         remove_tree(self.own / "layers" if self._spares.place.exists() else self.own)
 
     @contextlib.asynccontextmanager
@@ -109,6 +108,11 @@ class InPlace(Copy):
             Shield(self.snapshots, self.own).put_up()
             view = self._view() if self._terms.sandboxed else None
             self.commands = Commands(self.project.root, self._terms.options, view, self.opened.path)
+
+    def _end_session(self) -> Damage:
+        if not self.opened.part_of:  # else its list goes on
+            Shield(self.snapshots, self.own).take_down()
+        return self._spares.settle()
 
     def _view(self) -> View:
         root, rules = self.project.root, self.layout.rules

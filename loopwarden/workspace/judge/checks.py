@@ -245,11 +245,12 @@ class Checks:
 
     def _in_its_unit(self, command: str, reading: Reading, *, may_change: bool) -> float:
         """The unit `may_change` if this score will be compared with no earlier one."""
-        if (unit := self._copy.progress.judged.units.get(command)) is not None:
+        source = f"{metric} of {command}" if (metric := self.options.metric) else command
+        if (unit := self._copy.progress.judged.units.get(source)) is not None:
             with contextlib.suppress(ValueError) if may_change else contextlib.nullcontext():
                 return converted(reading, unit)
         if reading.number:  # zero is often printed bare
-            self._copy.note(ScoreUnit(command, reading.unit))
+            self._copy.note(ScoreUnit(source, reading.unit))
         return reading.number
 
     async def _score(self, command: str, starting: bool) -> Ran:

@@ -25,7 +25,7 @@ _KNOWN = {
 _UNIT = r"(?:%|[^\W\d]\w*+)(?:/\w++)*+"
 _AFTER = re.compile(rf"[^\S\n]*({_UNIT})(?![ \t]*[:=])")  # and not the name of the next number
 _IN_BRACKETS = re.compile(rf"[(\[]({_UNIT})[)\]]")
-_ENDING = re.compile(r"(?<=\w\w)(ies|es|s|e|y)$")
+_ENDING = re.compile(r"(?<=\w\w)[iesy]+$")
 """Without it, a word is the same in the singular and the plural."""
 
 

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 from loopwarden import Controller, open_store
+from loopwarden.errors import UsageError
 from loopwarden.workspace import Workspace, report
 from loopwarden.workspace.copies import spares
-from tests.workspace.jobs import agent, contents, fill, pause, repository, run, shell
+from tests.workspace.jobs import agent, contents, fill, pause, repository, run, shell, write
 
 IN_PLACE = {"shell": True, "sandbox": "off"}
 
@@ -92,3 +93,22 @@ def test_nothing_is_left_of_the_spares_that_were_not_needed(folder, home):
     fill(folder, {".gitignore": "data/", "data/a": "mine"})
     assert run(folder, ["Done."], sandbox="off").handover == "The run worked in the folder itself."
     assert not list(home.glob("copies/job*"))
+
+
+def test_a_run_that_is_refused_leaves_no_spares_and_the_repository_as_it_was(folder):
+    repository(folder, {".gitignore": "data/", "out": "loss: 1\nlayers: 2"})
+    fill(folder, {"data/a": "mine"})
+    home, before = folder / ".loopwarden", (folder / ".git/info/exclude").read_text()
+    with pytest.raises(UsageError, match="--metric"):
+        run(folder, ["Done."], {"home": home}, score="cat out", minimize=True, sandbox="off")
+    assert not [*home.glob("copies/job*"), *home.glob(".git")]
+    assert (folder / ".git/info/exclude").read_text() == before
+
+
+@pytest.mark.slow
+def test_a_run_that_continues_has_its_spares_before_its_first_check(folder):
+    fill(folder, {".gitignore": "*.db", "check.sh": "rm -f app.db; false"})
+    job = {"until": "sh check.sh", "sandbox": "off"}
+    run(folder, [write("check.sh", "rm -f app.db; test -f a"), "Done."], **job)
+    fill(folder, {"app.db": "rows"})
+    assert earlier(agent(folder, ["Done."], **job).continue_from("job")) == [{"app.db": b"rows"}]

@@ -119,6 +119,8 @@ def test_a_unit_that_cannot_be_converted_gives_no_score_and_the_worker_is_told(f
         ("90 rows/min", "2 rows/s", 120),
         ("3 errors", "1 error", 1),
         ("2 queries", "1 query", 1),
+        ("2 misses", "1 miss", 1),
+        ("1 day", "2 days", 2),
         ("5 ms", "0", 0),
         ("9 (slow)", "5 (fast)", 5),
         ("900", "1.2 s", None),
@@ -159,6 +161,15 @@ def test_a_target_keeps_its_unit_in_a_run_that_continues(folder):
     script = [write("out", "400 ms"), "Faster."]
     result = agent(folder, script, score="cat out", minimize=True, target=0.5).continue_from("job")
     assert (result.state, result.headline) == ("complete", "1 gain: the score went from 0.9 to 0.4")
+
+
+@pytest.mark.slow
+def test_another_metric_of_the_same_command_has_a_unit_of_its_own(folder):
+    prints(folder, "each: 9 ms\ntotal: 3 s", "each: 8 ms\ntotal: 3 s", metric="each")
+    script = [write("out", "each: 4 ms\ntotal: 1.5 s"), "Faster."]
+    night = agent(folder, script, score="cat out", metric="total", minimize=True, target=2, sandbox="off")
+    result = night.continue_from("job")
+    assert (result.state, result.headline) == ("complete", "1 gain: the score went from 3 to 1.5")
 
 
 @pytest.mark.slow

@@ -407,6 +407,16 @@ def test_a_changed_benchmark_is_not_the_start_of_a_run_that_continues_from_its_s
     assert (folder / "bench.sh").read_text() == "cat n"
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("first", [{}, {"until": "test -f a"}], ids=["unchecked", "checked"])
+def test_a_benchmark_that_a_run_mended_before_it_was_scored_stays_in_one_that_continues(folder, first):
+    fill(folder, {"n": "100", "bench.sh": "echo 1"})
+    run(folder, [write("bench.sh", "cat n"), "It measures now."], **first, **OFF)
+    night = agent(folder, [write("n", 60), "Faster."], score="sh bench.sh", minimize=True, **OFF)
+    assert night.continue_from("job").headline == "1 gain: the score went from 100 to 60"
+    assert (folder / "bench.sh").read_text() == "cat n"
+
+
 def junit(*cases):
     return f"<testsuites><testsuite>{''.join(cases)}</testsuite></testsuites>"
 
