@@ -158,12 +158,14 @@ class PairedRule:
     def _lead(self, parts: Parts, best: Pairing) -> tuple[float, float]:
         """The mean gain on the examples that are scored, and the standard error that the others leave."""
         pairs = [(new, old) for new, old in zip(parts, best.means, strict=True) if new is not None]
-        news, olds = zip(*pairs, strict=True)
+        new_scores, old_scores = zip(*pairs, strict=True)
         moves, size = [new - old for new, old in pairs], len(best.means)
         # The gain may lie in a few examples that are yet to come, so one as large as any is assumed.
-        middle, widest = fmean(moves), max(*news, *best.means) - min(*news, *best.means)
+        middle, widest = fmean(moves), max(*new_scores, *best.means) - min(*new_scores, *best.means)
         deviation = math.hypot(widest, *(move - middle for move in moves)) / math.sqrt(len(moves))
-        return self.rule.gain(mean(news), mean(olds)), deviation * math.sqrt(1 / len(moves) - 1 / size)
+        return self.rule.gain(mean(new_scores), mean(old_scores)), deviation * math.sqrt(
+            1 / len(moves) - 1 / size
+        )
 
     def _result(
         self, kept: bool, score: float, gain: float, error: float, best: Pairing

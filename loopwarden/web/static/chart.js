@@ -49,11 +49,11 @@ export function spendPlot(points, cap, { unit, thresholds }) {
     ]),
     marks(x, y) {
       const edge = (value) => line.map((point) => `${x(point.elapsed)},${y(value(point))}`);
-      const [total, sure] = [edge((point) => point.spent), edge((point) => point.spent - point.uncertain)];
+      const [total, certain] = [edge((point) => point.spent), edge((point) => point.spent - point.uncertain)];
       const end = line.at(-1);
       return [
-        svg("polygon.area", { points: [...sure, `${x(end.elapsed)},${y(0)}`].join(" ") }),
-        last.uncertain > 0 && svg("polygon.doubt", { points: [...total, ...sure.toReversed()].join(" ") }),
+        svg("polygon.area", { points: [...certain, `${x(end.elapsed)},${y(0)}`].join(" ") }),
+        last.uncertain > 0 && svg("polygon.doubt", { points: [...total, ...certain.toReversed()].join(" ") }),
         svg("polyline.line", { points: total.join(" ") }),
         svg("circle.dot.kept", { cx: x(end.elapsed), cy: y(end.spent), r: 3.5 }),
       ];

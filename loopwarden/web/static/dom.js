@@ -156,7 +156,7 @@ export function meter(spent, uncertain, cap) {
   return h(
     "span.meter",
     { "aria-hidden": "true" },
-    part("sure", spent - uncertain),
+    part("certain", spent - uncertain),
     part("unsure", uncertain),
   );
 }
