@@ -10,7 +10,7 @@ demo: .venv/.core  ## The main jobs, in a temporary home, with no key
 	$(BIN)/python examples/overnight.py
 	$(BIN)/python examples/wrapped.py
 
-test: .venv/.dev  ## The quick tests. Those whose server or browser is not installed are skipped, with the reason
+test: .venv/.dev  ## The quick tests. Those whose server, browser or sandbox is not installed are skipped, with the reason
 	$(BIN)/python -m pytest --quiet --numprocesses 3 --dist worksteal
 
 test-slow: .venv/.dev  ## The rest: slow tests, the real coding agents, clean installs and soaks
